@@ -1,0 +1,86 @@
+"""The suites, detectors and downloads that can be named. Cheap to import, for `list`."""
+
+from dataclasses import dataclass
+
+from benchmark.registry import Entry, Registry
+
+SUITES = {
+    "sample": "Pedestrian scenes drawn by code. Needs no data, and is not ranked with photographs.",
+    "pennfudan": "Penn-Fudan: fit on the 96 Penn photographs, test on the 74 from Fudan.",
+    "inria": "INRIA Person: fit on Train, test on Test.",
+}
+
+DETECTORS = Registry(
+    "detector",
+    {
+        "yolov2": Entry(
+            "benchmark.detectors.weights:load_yolov2",
+            "The shipped compact YOLOv2, or weights=FILE as written by `train`.",
+        ),
+    },
+)
+
+
+@dataclass(frozen=True)
+class Archive:
+    """`contents` maps a pattern to the number of unpacked files that must match it."""
+
+    url: str
+    checksum: str | None
+    contents: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Download:
+    help: str
+    folder: str
+    archives: tuple[Archive, ...]
+
+
+_VOC = "https://thor.robots.ox.ac.uk/pascal/VOC"
+
+DOWNLOADS = {
+    "inria": Download(
+        "INRIA Person (Dalal and Triggs, 2005). Its official server is often down.",
+        "INRIAPerson",
+        (
+            Archive(
+                "ftp://ftp.inrialpes.fr/pub/lear/douze/data/INRIAPerson.tar",
+                "md5:6af009c6386c86f78f77e81003df84dc",
+                {"Train/annotations/*.txt": 614, "Test/annotations/*.txt": 288},
+            ),
+        ),
+    ),
+    "pennfudan": Download(
+        "Penn-Fudan pedestrians (Wang, Shi, Song and Shen, 2007), 51 MB.",
+        "PennFudanPed",
+        (
+            Archive(
+                "https://www.cis.upenn.edu/~jshi/ped_html/PennFudanPed.zip",
+                None,  # None is published. The zip's own CRCs and the counts stand in for it.
+                {"PNGImages/*.png": 170, "Annotation/*.txt": 170},
+            ),
+        ),
+    ),
+    "voc": Download(
+        "PASCAL VOC 2007 and 2012 (Everingham et al.), for training detectors.",
+        "VOCdevkit",
+        (
+            Archive(
+                f"{_VOC}/voc2007/VOCtrainval_06-Nov-2007.tar",
+                "md5:c52e279531787c972589f7e41ab4ae64",
+                {"VOC2007/ImageSets/Main/trainval.txt": 1},
+            ),
+            Archive(
+                f"{_VOC}/voc2007/VOCtest_06-Nov-2007.tar",
+                "md5:b6e924de25625d8de591ea690078ad9f",
+                {"VOC2007/ImageSets/Main/test.txt": 1},
+            ),
+            Archive(
+                f"{_VOC}/voc2012/VOCtrainval_11-May-2012.tar",
+                "md5:6cd6e144f989b92b3379bac3b3de84fd",
+                {"VOC2012/ImageSets/Main/trainval.txt": 1},
+            ),
+        ),
+    ),
+}

@@ -1,0 +1,1 @@
+"""Datasets: their readers, their names, and their images as tensors."""

@@ -1,0 +1,130 @@
+"""The dataset contract."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from PIL import Image
+
+from benchmark.errors import UserError
+from benchmark.hashing import digest
+
+Box = tuple[float, float, float, float]
+
+
+class Annotation(NamedTuple):
+    """One labelled object. `ignore` means that missing it costs nothing and finding it earns
+    nothing. A `crowd` is an ignored region that may hold any number of objects."""
+
+    label: str
+    box: Box
+    ignore: bool = False
+    crowd: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Truth:
+    """An image's annotations, as arrays."""
+
+    boxes: np.ndarray
+    labels: np.ndarray
+    ignore: np.ndarray
+    crowd: np.ndarray
+
+    @classmethod
+    def of(cls, annotations: Iterable[Annotation]) -> "Truth":
+        rows = list(annotations)
+        return cls(
+            boxes=np.array([row.box for row in rows], dtype=float).reshape(-1, 4),
+            labels=np.array([row.label for row in rows], dtype=str),
+            ignore=np.array([row.ignore or row.crowd for row in rows], dtype=bool),
+            crowd=np.array([row.crowd for row in rows], dtype=bool),
+        )
+
+    def rows(self) -> list[Annotation]:
+        boxes = map(tuple, self.boxes.tolist())
+        return list(
+            map(Annotation, self.labels.tolist(), boxes, self.ignore.tolist(), self.crowd.tolist())
+        )
+
+    def __getitem__(self, keep: np.ndarray) -> "Truth":
+        return Truth(self.boxes[keep], self.labels[keep], self.ignore[keep], self.crowd[keep])
+
+    def __add__(self, other: "Truth") -> "Truth":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Truth(*map(np.concatenate, pairs))
+
+    def scaled(self, x: float, y: float) -> "Truth":
+        return replace(self, boxes=self.boxes * (x, y, x, y))
+
+    def counted(self, label: str) -> np.ndarray:
+        """The boxes of a class that a detector must find."""
+        return self.boxes.compress((self.labels == label) & ~self.ignore, axis=0)
+
+
+class Picture(Hashable, Protocol):
+    """Pixels that are produced on demand: a file, or a scene drawn from a seed."""
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def open(self) -> Image.Image:
+        """The upright RGB image."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    id: str
+    picture: Picture
+    width: int
+    height: int
+    truth: Truth
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """`problems` lists what the reader dropped, each with its file. `categories` maps the
+    format's own class ids, where it has any, to names."""
+
+    name: str
+    format: str
+    samples: Sequence[Sample]
+    problems: Sequence[str] = ()
+    categories: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers pixels, labels and ids, but not where the files lie."""
+        return digest(
+            [
+                (
+                    sample.id,
+                    sample.picture.fingerprint,
+                    [a.tolist() for a in vars(sample.truth).values()],
+                )
+                for sample in self.samples
+            ]
+        )
+
+    def count(self, label: str) -> int:
+        return sum(len(sample.truth.counted(label)) for sample in self.samples)
+
+    def require(self, label: str) -> None:
+        if not self.count(label):
+            raise UserError(f"{self.name} has no labelled {label}, so there is nothing to hide.")
+
+    def as_json(self) -> dict[str, object]:
+        samples = [
+            {"id": sample.id, "width": sample.width, "height": sample.height}
+            | {name: values.tolist() for name, values in vars(sample.truth).items()}
+            for sample in self.samples
+        ]
+        return {"format": self.format, "samples": samples, "problems": list(self.problems)}
+
+
+def class_name(label: str) -> str:
+    """One spelling per class, since classes match by name."""
+    name = label.strip().lower()
+    return "person" if name.startswith("pasperson") else name

@@ -1,0 +1,110 @@
+"""Samples as tensors: decoded once, resized, and padded into batches."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from threading import Lock
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from benchmark.compute import upload
+from benchmark.data.dataset import Sample, Truth
+
+GREY = 128
+STRIDE = 32
+CACHE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """A resized sample. `pixels` is uint8, 3 x H x W, and shared: do not write to it."""
+
+    id: str
+    pixels: Tensor
+    truth: Truth
+
+
+class TensorCache:
+    """Keeps what comes first until it is full.
+
+    Epochs visit everything in turn, so evicting would lose each entry just before its reuse.
+    """
+
+    def __init__(self, capacity: int = CACHE_BYTES) -> None:
+        self._free = capacity
+        self._kept: dict[Hashable, Tensor] = {}
+        self._lock = Lock()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._kept
+
+    def get(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        if key in self._kept:
+            return self._kept[key]
+        tensor = make()
+        with self._lock:
+            if tensor.nbytes <= self._free and key not in self._kept:
+                self._free -= tensor.nbytes
+                self._kept[key] = tensor
+        return tensor
+
+
+class Frames:
+    """Turns samples into frames, and remembers up to `capacity` bytes of them."""
+
+    def __init__(self, capacity: int = CACHE_BYTES) -> None:
+        self._cache = TensorCache(capacity)
+
+    def load(self, sample: Sample, long_side: int) -> Frame:
+        width, height = _resized(sample, long_side)
+
+        def decode() -> Tensor:
+            image = sample.picture.open().resize((width, height), Image.Resampling.BILINEAR)
+            return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+        pixels = self._cache.get((sample.picture, long_side), decode)
+        truth = sample.truth.scaled(width / sample.width, height / sample.height)
+        return Frame(sample.id, pixels, truth)
+
+    def load_all(self, samples: Sequence[Sample], long_side: int) -> list[Frame]:
+        """Decoding lets go of the GIL, so new images are decoded side by side."""
+        load = partial(self.load, long_side=long_side)
+        if all((sample.picture, long_side) in self._cache for sample in samples):
+            return list(map(load, samples))
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return list(pool.map(load, samples))
+
+
+def by_shape(samples: Sequence[Sample], long_side: int) -> list[list[Sample]]:
+    """Groups that pad to one shape. In their batches, no image's padding depends on another's."""
+    groups: dict[tuple[int, ...], list[Sample]] = defaultdict(list)
+    for sample in samples:
+        groups[tuple(map(_padded, _resized(sample, long_side)))].append(sample)
+    return list(groups.values())
+
+
+def stack(frames: Sequence[Frame], device: torch.device) -> Tensor:
+    """A float batch, padded with grey on the right and below up to a multiple of 32."""
+    height, width = (_padded(max(frame.pixels.shape[axis] for frame in frames)) for axis in (1, 2))
+    batch = torch.full((len(frames), height, width, 3), GREY, dtype=torch.uint8).permute(0, 3, 1, 2)
+    for image, frame in zip(batch, frames, strict=True):
+        image[:, : frame.pixels.shape[1], : frame.pixels.shape[2]] = frame.pixels
+    return upload(batch, device).float().div_(255)
+
+
+def to_bytes(images: Tensor) -> Tensor:
+    return images.detach().mul(255).round_().to(torch.uint8)
+
+
+def _resized(sample: Sample, long_side: int) -> tuple[int, int]:
+    scale = long_side / max(sample.width, sample.height)
+    return max(1, round(sample.width * scale)), max(1, round(sample.height * scale))
+
+
+def _padded(length: int) -> int:
+    return -(-length // STRIDE) * STRIDE

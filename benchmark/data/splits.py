@@ -1,0 +1,83 @@
+"""A suite's data: I0, I1, the held-out part of I0, and what detectors train on."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from benchmark.data.dataset import Dataset
+from benchmark.data.sources import open_source
+from benchmark.errors import UserError
+from benchmark.hashing import digest
+from benchmark.progress import notice
+from benchmark.suite import Data
+
+_HELD_OUT_ONE_IN = 6
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Reads each source when it is first needed."""
+
+    sources: Data
+    root: Path
+
+    @cached_property
+    def i0(self) -> Dataset:
+        return self._limited(self._parts[0] if self.sources.held_out else self._whole_i0)
+
+    @cached_property
+    def i1(self) -> Dataset:
+        unseen = self._parts[1] if self.sources.held_out else self._open(self.sources.i1)
+        _refuse_overlap(self._parts[0] if self.sources.held_out else self._whole_i0, unseen)
+        return self._limited(unseen)
+
+    @property
+    def held_out(self) -> Dataset:
+        return self._limited(self._parts[1])
+
+    def training(self) -> list[Dataset]:
+        """I0 without its held-out part, and then the suite's other training sources."""
+        datasets = [self._parts[0], *map(self._open, self.sources.training)]
+        for dataset in datasets:
+            _refuse_overlap(dataset, self.i1)
+        return [self._limited(dataset) for dataset in datasets]
+
+    @cached_property
+    def _whole_i0(self) -> Dataset:
+        return self._open(self.sources.i0)
+
+    @cached_property
+    def _parts(self) -> tuple[Dataset, Dataset]:
+        whole = self._whole_i0
+        held = _pick(whole, len(whole.samples) // _HELD_OUT_ONE_IN, "held out")
+        chosen = set(held.samples)
+        rest = [sample for sample in whole.samples if sample not in chosen]
+        return (
+            replace(whole, name=f"{whole.name} (fitting part)", samples=rest),
+            replace(held, name=f"{whole.name} (held-out part)"),
+        )
+
+    def _open(self, source: str) -> Dataset:
+        dataset = open_source(source, self.root)
+        for problem in dataset.problems:
+            notice(problem)
+        return dataset
+
+    def _limited(self, dataset: Dataset) -> Dataset:
+        return _pick(dataset, self.sources.limit, "limit") if self.sources.limit else dataset
+
+
+def _pick(dataset: Dataset, count: int, purpose: str) -> Dataset:
+    """Choose by a hash of the id: neighbours in name order tend to show the same scene."""
+    chosen = set(sorted(dataset.samples, key=lambda sample: digest(purpose, sample.id))[:count])
+    return replace(dataset, samples=[sample for sample in dataset.samples if sample in chosen])
+
+
+def _refuse_overlap(seen: Dataset, unseen: Dataset) -> None:
+    fitted = {sample.picture.fingerprint: sample.id for sample in seen.samples}
+    for sample in unseen.samples:
+        if twin := fitted.get(sample.picture.fingerprint):
+            raise UserError(
+                f"The test image {sample.id} ({unseen.name}) is the same photograph as {twin} "
+                f"({seen.name}), which is fitted on. Remove one of them."
+            )

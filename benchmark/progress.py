@@ -1,0 +1,44 @@
+"""Progress bars and notices. They go to stderr, so that stdout holds results only."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+T = TypeVar("T")
+
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+_LOG_EVERY_SECONDS = 30
+
+
+def notice(message: str) -> None:
+    _console.print(message, soft_wrap=True)
+
+
+def track(items: Iterable[T], label: str, total: int, done: int = 0) -> Iterator[T]:
+    """Yield `items` under a bar with the time left. A log file gets the bar now and then."""
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        console=_console,
+        refresh_per_second=2,
+        redirect_stdout=False,
+    )
+    task = bar.add_task(label, total=total, completed=done)
+    with bar:
+        logged = bar.get_time()
+        for item in items:
+            yield item
+            bar.advance(task)
+            if not _console.is_terminal and bar.get_time() - logged > _LOG_EVERY_SECONDS:
+                logged = bar.get_time()
+                _console.print(bar.get_renderable())

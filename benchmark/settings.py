@@ -1,0 +1,75 @@
+"""The sections of a suite: the threat model, the scoring rules and the budgets."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+APRule = Literal["voc", "voc07", "coco"]
+BodyName = Literal["compact", "darknet19"]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+ImageSide = Annotated[int, Field(ge=32, le=2048, multiple_of=32)]
+
+MAX_PATCH_SIDE = 2048
+
+
+class Settings(BaseModel):
+    """Immutable, and strict about misspelt keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Threat(Settings):
+    """What an attacker may do. Each range is drawn from uniformly, for every box."""
+
+    target: str = "person"
+    scale: Annotated[float, Field(gt=0, le=1)] = 0.2
+    lift: Annotated[float, Field(ge=-0.5, le=0.5)] = 0.1
+    rotation: Annotated[float, Field(ge=0, le=180)] = 20
+    contrast: Fraction = 0.2
+    brightness: Fraction = 0.1
+    noise: Fraction = 0.1
+
+
+class Scoring(Settings):
+    image_size: ImageSide = 416
+    score_floor: Fraction = 0.01
+    nms_iou: Fraction = 0.45
+    match_iou: Annotated[float, Field(gt=0, le=1)] = 0.5
+    ap_rule: APRule = "voc"
+    threshold: Fraction = 0.5
+
+
+class Fitting(Settings):
+    """The optimiser of the shared attack loop."""
+
+    steps: PositiveInt = 2000
+    batch: PositiveInt = 4
+    resolution: Annotated[int, Field(ge=2, le=MAX_PATCH_SIDE)] = 48
+    rate: PositiveFloat = 0.1
+    decay: bool = True
+    amsgrad: bool = False
+    median: Literal[1, 3, 5, 7] = 1
+    nps_weight: NonNegativeFloat = 0.01
+    tv_weight: NonNegativeFloat = 2.5
+    tv_floor: NonNegativeFloat = 0.1
+    palette: str | None = None
+
+
+class Stage(Settings):
+    size: ImageSide
+    steps: PositiveInt
+
+
+class Training(Settings):
+    """A run of the shared training loop: one learning-rate schedule over all the stages."""
+
+    stages: Annotated[tuple[Stage, ...], Field(min_length=1)]
+    batch: PositiveInt = 16
+    rate: PositiveFloat = 1e-3
+    weight_decay: NonNegativeFloat = 0.05
+    freeze_early: bool = True
+    i0_repeats: PositiveInt = 2
+
+    @property
+    def steps(self) -> int:
+        return sum(stage.steps for stage in self.stages)
