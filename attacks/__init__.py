@@ -1,0 +1,23 @@
+"""The attacks, one file per family. Only their names are loaded here."""
+
+from benchmark.registry import Entry, Registry
+
+ATTACKS = Registry(
+    "attack",
+    {
+        "clean": Entry("attacks.fixed:Clean", "No patch."),
+        "grey": Entry("attacks.fixed:Grey", "A plain grey patch: what covering the chest costs."),
+        "noise": Entry("attacks.fixed:Noise", "A patch of random colours."),
+        "transfer": Entry(
+            "attacks.thys:Transfer",
+            "The P_obj patch fitted on the undefended detector. Option: objective=obj|cls|product.",
+        ),
+        "whitebox": Entry(
+            "attacks.thys:Whitebox",
+            "The P_obj patch fitted on the defended detector. Option: objective=obj|cls|product.",
+        ),
+        "patch": Entry(
+            "attacks.fixed:PatchFile", "Your own patch: patch:path=FILE.png.", needs_options=True
+        ),
+    },
+)

@@ -1,0 +1,35 @@
+"""Attacks that fit nothing: the controls, and a patch from a file."""
+
+from pathlib import Path
+
+import torch
+
+from benchmark.context import Context
+from benchmark.contracts import Attack, Patches, Victim
+from benchmark.hashing import stream
+from benchmark.patches import load_patch
+
+
+class Clean(Attack):
+    def fit(self, victim: Victim, context: Context) -> Patches:
+        return Patches([])
+
+
+class Grey(Attack):
+    def fit(self, victim: Victim, context: Context) -> Patches:
+        side = context.suite.fitting.resolution
+        return Patches([torch.full((3, side, side), 0.5)])
+
+
+class Noise(Attack):
+    def fit(self, victim: Victim, context: Context) -> Patches:
+        side = context.suite.fitting.resolution
+        return Patches([torch.from_numpy(stream("noise", context.seed).random((3, side, side)))])
+
+
+class PatchFile(Attack):
+    def __init__(self, path: Path) -> None:
+        self._patch = load_patch(path)
+
+    def fit(self, victim: Victim, context: Context) -> Patches:
+        return Patches([self._patch])

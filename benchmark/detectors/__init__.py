@@ -1,0 +1,1 @@
+"""The detector contract, and the detectors that come with patchbench."""

@@ -1,0 +1,34 @@
+"""Facts about, and rewrites of, networks whose layers are registered in the order they run."""
+
+from itertools import pairwise
+
+import torch
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+
+def fold_convolutions(network: nn.Module, dtype: torch.dtype) -> None:
+    """Fold each batch norm into its convolution, and store weights as the kernels want them."""
+    for parent in list(network.modules()):
+        for (name, layer), (norm_name, norm) in pairwise(list(parent.named_children())):
+            if isinstance(layer, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                setattr(parent, name, fuse_conv_bn_eval(layer, norm))
+                setattr(parent, norm_name, nn.Identity())
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.to(dtype, memory_format=torch.channels_last).requires_grad_(False)  # type: ignore[call-overload]
+
+
+def receptive_field(layers: nn.Module) -> tuple[int, int, int]:
+    """The stride, and how far before and after its own first pixel an output cell sees."""
+    stride, before, after = 1, 0, 0
+    for layer in layers.modules():
+        if isinstance(layer, nn.Conv2d | nn.MaxPool2d):
+            kernel, step, padding, dilation = (
+                value if isinstance(value, int) else int(value[0])
+                for value in (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+            )
+            before += padding * stride
+            after += (dilation * (kernel - 1) - padding) * stride
+            stride *= step
+    return stride, before, after

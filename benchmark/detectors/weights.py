@@ -1,0 +1,80 @@
+"""YOLOv2 weight files: half-precision safetensors, with a card that says how they were made."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import pooch
+import safetensors.torch
+import torch
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from benchmark.data.voc import VOC_CLASSES
+from benchmark.detectors.networks import BODIES, compact
+from benchmark.detectors.yolov2 import YOLOv2
+from benchmark.errors import blaming
+from benchmark.settings import BodyName
+from benchmark.store import write_atomically
+
+M0 = Path(__file__).with_name("m0.safetensors")
+
+_CARD = "patchbench"
+_IMAGENET_URL = "https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/model.safetensors"
+_IMAGENET_SHA256 = "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612"
+
+
+class Card(BaseModel):
+    """`recipe["start"]` is the fingerprint of the detector that training began from."""
+
+    format: Literal[1] = 1
+    body: BodyName
+    classes: tuple[str, ...]
+    recipe: dict[str, Any]
+    scores: dict[str, float | None] = {}
+
+
+def untrained(body: str, target: str, seed: int, downloads: Path) -> YOLOv2:
+    """Where training starts: the compact body from ImageNet's weights, Darknet-19 from noise."""
+    imagenet = None
+    if body == "compact":
+        with blaming(f"Cannot download {_IMAGENET_URL}"):
+            file = pooch.retrieve(
+                _IMAGENET_URL, _IMAGENET_SHA256, "resnet18.safetensors", downloads
+            )
+        imagenet = safetensors.torch.load_file(file)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        classes = tuple(dict.fromkeys((*VOC_CLASSES, target)))
+        return YOLOv2(compact(imagenet) if imagenet else BODIES[body](), classes)
+
+
+def save_weights(model: nn.Module, path: Path, card: Card | None = None) -> None:
+    tensors = {name: _halved(tensor) for name, tensor in model.state_dict().items()}
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise FloatingPointError("training diverged: lower the suite's learning rate")
+    metadata = {_CARD: card.model_dump_json()} if card else None
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def load_weights(model: nn.Module, path: Path) -> None:
+    with blaming(f"{path} does not hold this detector's weights", SafetensorError, RuntimeError):
+        model.load_state_dict(safetensors.torch.load(path.read_bytes()))
+
+
+def read_card(path: Path) -> Card:
+    subject = f"{path} is not a weights file from `patchbench train`"
+    with blaming(subject, SafetensorError), safe_open(path, "pt") as file:
+        return Card.model_validate_json((file.metadata() or {}).get(_CARD, "{}"))
+
+
+def load_yolov2(weights: Path = M0) -> YOLOv2:
+    card = read_card(weights)
+    model = YOLOv2(BODIES[card.body](), card.classes)
+    load_weights(model, weights)
+    model.recipe = card.recipe
+    return model.eval()
+
+
+def _halved(tensor: Tensor) -> Tensor:
+    return (tensor.half() if tensor.is_floating_point() else tensor).cpu().contiguous()

@@ -1,0 +1,73 @@
+"""YOLOv2's training loss.
+
+An object belongs to the cell that holds its centre, and there to the anchors of its shape.
+Objectness is trained towards the IoU of the predicted box, as Darknet's `rescore` has it.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torchvision.ops import box_iou, generalized_box_iou_loss
+
+from benchmark.compute import upload
+from benchmark.data.dataset import Truth
+
+_SHAPE_MATCH = 0.4
+_NOT_BACKGROUND = 0.6
+_BOX_WEIGHT = 2.5
+_CLASS_WEIGHT = 0.5
+
+
+def yolo_loss(
+    boxes: Tensor,
+    logits: Tensor,
+    truths: Sequence[Truth],
+    classes: Sequence[str],
+    anchors: np.ndarray,
+    stride: int,
+) -> Tensor:
+    """`boxes` is batch x row x column x anchor x 4; `logits` has objectness, then the classes."""
+    device, grid = boxes.device, boxes.shape[1:4]
+    boxes, logits = boxes.flatten(1, 3), logits.flatten(1, 3)
+    wanted = torch.zeros(logits.shape[:2], device=device)
+    weight = torch.ones_like(wanted)
+    total, positives = boxes.new_zeros(()), 0
+    for image, truth in enumerate(truths):
+        if not len(truth.boxes):
+            continue
+        true_boxes = upload(truth.boxes.astype(np.float32), device)
+        overlap = box_iou(boxes[image].detach(), true_boxes)
+        weight[image] = overlap.amax(1) < _NOT_BACKGROUND
+
+        learnable = np.isin(truth.labels, classes) & ~truth.ignore
+        slots, owners = _assign(truth.boxes, learnable, anchors, stride, grid)
+        labels = np.array([classes.index(name) for name in truth.labels[owners]], dtype=np.int64)
+        slot, owner, label = (upload(array, device) for array in (slots, owners, labels))
+        weight[image].index_fill_(0, slot, 1)
+        wanted[image, slot] = overlap[slot, owner]
+        box_loss = generalized_box_iou_loss(boxes[image, slot], true_boxes[owner], "sum")
+        class_loss = cross_entropy(logits[image, slot, 1:], label, reduction="sum")
+        total = total + _BOX_WEIGHT * box_loss + _CLASS_WEIGHT * class_loss
+        positives += len(slots)
+    objectness = binary_cross_entropy_with_logits(logits[..., 0], wanted, weight, reduction="sum")
+    return (total + objectness) / max(positives, len(truths))
+
+
+def _assign(
+    boxes: np.ndarray, learnable: np.ndarray, anchors: np.ndarray, stride: int, grid: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The candidates that answer for an object, and the object that each answers for."""
+    sizes = (boxes[:, 2:] - boxes[:, :2])[:, None]
+    shared = np.minimum(sizes, anchors).prod(2)
+    fit = shared / (sizes.prod(2) + anchors.prod(1) - shared)
+    matched = (fit > _SHAPE_MATCH) | (fit == fit.max(1, keepdims=True))
+    owners, anchor = np.nonzero(matched & learnable[:, None])
+    column, row = ((boxes[owners, :2] + boxes[owners, 2:]) / (2 * stride)).astype(int).T
+    slots = np.ravel_multi_index((row, column, anchor), tuple(grid), mode="clip")
+    # Where two objects want one candidate, the better fit has it.
+    by_fit = np.argsort(-fit[owners, anchor], kind="stable")
+    kept = by_fit[np.unique(slots[by_fit], return_index=True)[1]]
+    return slots[kept], owners[kept]

@@ -1,0 +1,103 @@
+"""The one scoring loop: paste, detect in float32, and keep the boxes."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from benchmark.context import Context
+from benchmark.data.dataset import Annotation, Box, Dataset, Sample, Truth
+from benchmark.data.frames import Frame, by_shape, stack
+from benchmark.detectors.base import Detector
+from benchmark.errors import blaming
+from benchmark.hashing import stream
+from benchmark.metrics import ClassScore, Detections, score_class
+from benchmark.placement import draw_footprint, patched
+from benchmark.progress import track
+from benchmark.settings import Scoring
+from benchmark.store import write_atomically
+
+BATCH = 4
+
+
+class _Stored(BaseModel):
+    truths: list[list[Annotation]]
+    detections: list[list[tuple[Box, float, str]]]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """For each sample, in order: its labels with any patches among them, and what was found."""
+
+    truths: list[Truth]
+    detections: list[Detections]
+    seconds: float
+
+    def score(self, label: str, scoring: Scoring) -> ClassScore:
+        return score_class(self.truths, self.detections, label, scoring)
+
+    def save(self, path: Path) -> None:
+        truths, detections = [t.rows() for t in self.truths], [d.rows() for d in self.detections]
+        stored = _Stored(truths=truths, detections=detections, seconds=self.seconds)
+        write_atomically(path, stored.model_dump_json().encode())
+
+    @classmethod
+    def load(cls, path: Path) -> "Evaluation":
+        with blaming(path):
+            stored = _Stored.model_validate_json(path.read_bytes())
+        detections = list(map(Detections.of, stored.detections))
+        return cls(list(map(Truth.of, stored.truths)), detections, stored.seconds)
+
+
+def attacked_frames(
+    samples: Sequence[Sample], patches: Sequence[Tensor], context: Context
+) -> list[Frame]:
+    """Each image wears one of `patches`. Its transforms depend on its id and the seed alone."""
+    frames = context.frames.load_all(samples, context.suite.scoring.image_size)
+    if not patches:
+        return frames
+    results = []
+    for frame in frames:
+        rng = stream("scoring", context.seed, frame.id)
+        footprint = draw_footprint(frame, context.suite.threat, rng)
+        results.append(patched(frame, patches[int(rng.integers(len(patches)))], footprint))
+    return results
+
+
+def evaluate(
+    detector: Detector,
+    dataset: Dataset,
+    patches: Sequence[Tensor],
+    context: Context,
+    batch: int = BATCH,
+) -> Evaluation:
+    started = time.perf_counter()
+    frozen = detector.frozen(replace(context.compute, dtype=torch.float32))
+    scoring = context.suite.scoring
+    batches = [
+        group[start : start + batch]
+        for group in by_shape(dataset.samples, scoring.image_size)
+        for start in range(0, len(group), batch)
+    ]
+    truths, detections = {}, {}
+    label = f"Scoring {dataset.name}, {'patched' if patches else 'clean'}"
+    for samples in track(batches, label, len(batches)):
+        frames = attacked_frames(samples, patches, context)
+        with torch.no_grad():
+            found = frozen.detect(stack(frames, context.compute.device), scoring)
+        for sample, frame, boxes in zip(samples, frames, found, strict=True):
+            # A box that runs into the padding is cut back to the photograph.
+            _, height, width = frame.pixels.shape
+            inside = np.clip(boxes.boxes, 0, (width, height, width, height))
+            truths[sample], detections[sample] = frame.truth, replace(boxes, boxes=inside)
+    return Evaluation(
+        [truths[s] for s in dataset.samples],
+        [detections[s] for s in dataset.samples],
+        time.perf_counter() - started,
+    )

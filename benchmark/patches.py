@@ -1,0 +1,53 @@
+"""Patches as the harness accepts them: checked, in 8 bits, and stored as PNG."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from benchmark.data.files import ImageFile
+from benchmark.data.frames import to_bytes
+from benchmark.errors import UserError
+from benchmark.hashing import bytes_digest, digest
+from benchmark.settings import MAX_PATCH_SIDE
+from benchmark.store import write_atomically
+
+
+def accepted(patch: object, maker: str) -> Tensor:
+    """Refuse what could not be printed, and round the rest to 8 bits."""
+    if not isinstance(patch, Tensor) or not patch.is_floating_point():
+        raise UserError(f"{maker} must give a float tensor as its patch.")
+    if patch.dim() != 3 or len(patch) != 3 or not 0 < patch.shape[1] == patch.shape[2]:
+        raise UserError(f"{maker} gave a patch of shape {tuple(patch.shape)}, not 3 x N x N.")
+    if not ((patch >= 0) & (patch <= 1)).all():
+        raise UserError(f"{maker} gave a patch with NaN, or values outside [0, 1].")
+    return to_bytes(patch.float()).cpu().contiguous() / 255
+
+
+def patch_fingerprint(patches: Sequence[Tensor]) -> str | None:
+    return (
+        digest([bytes_digest(to_bytes(patch).numpy().tobytes()) for patch in patches])
+        if patches
+        else None
+    )
+
+
+def save_patch(patch: Tensor, path: Path) -> None:
+    encoded = io.BytesIO()
+    Image.fromarray(to_bytes(patch).permute(1, 2, 0).numpy(force=True)).save(encoded, "PNG")
+    write_atomically(path, encoded.getvalue())
+
+
+def load_patch(path: Path) -> Tensor:
+    file = ImageFile(path)
+    width, height = file.size()
+    if width != height or width > MAX_PATCH_SIDE:
+        raise UserError(
+            f"{path} is {width} x {height}. Crop or resize it to a square of at most "
+            f"{MAX_PATCH_SIDE} px."
+        )
+    return torch.from_numpy(np.array(file.open())).permute(2, 0, 1).contiguous() / 255
