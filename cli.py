@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 from platformdirs import user_cache_path
@@ -11,18 +11,40 @@ from platformdirs import user_cache_path
 from attacks import ATTACKS
 from benchmark import __version__
 from benchmark.catalogue import DETECTORS, DOWNLOADS, SUITES
-from benchmark.errors import UserError
+from benchmark.errors import UserError, blaming
 from defenses import DEFENSES
 
 if TYPE_CHECKING:
     from benchmark.job import Job
+    from benchmark.workbench import Workbench
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 _CACHE = user_cache_path("patchbench")
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _EXISTING = click.Path(exists=True, path_type=Path)
+_EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_STEPS = click.IntRange(1, 10**6)
+_MANY = "Repeat it, give a comma list, or `all`."
+
+
+def _together(*options: Decorator) -> Decorator:
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+_threshold_option = click.option(
+    "--threshold",
+    type=click.FloatRange(0, 1),
+    default=0.5,
+    help="The score at which a box counts as found.",
+)
 _data_root_option = click.option(
     "--data-root",
     type=_FOLDER,
@@ -31,6 +53,70 @@ _data_root_option = click.option(
     show_envvar=True,
     help="The folder that holds INRIAPerson, PennFudanPed and VOCdevkit.",
 )
+_model_options = _together(
+    click.option(
+        "--suite", default="sample", metavar="NAME|FILE.toml", help="The protocol and the data."
+    ),
+    click.option("--detector", metavar="SPEC", help="In place of the suite's detector."),
+    click.option("--device", default="auto", help="cpu, cuda or cuda:N."),
+    _data_root_option,
+    click.option(
+        "--cache",
+        type=_FOLDER,
+        envvar="PATCHBENCH_CACHE",
+        default=_CACHE / "store",
+        show_envvar=True,
+        help="The store of finished work.",
+    ),
+)
+_job_options = _together(
+    _model_options,
+    click.option(
+        "--threat",
+        type=click.Choice(["digital", "physical"]),
+        default="digital",
+        help="physical adds perspective, blur, lighting, printable colours and JPEG.",
+    ),
+    click.option("--steps", type=_STEPS, help="Steps of fitting for each patch."),
+    click.option("--train-steps", type=_STEPS, help="Steps of training for each model."),
+    click.option(
+        "--limit", type=click.IntRange(min=1), help="Use at most this many images of each dataset."
+    ),
+    click.option(
+        "--held-out", is_flag=True, help="Test on a part of I0, to choose settings without I1."
+    ),
+    click.option(
+        "--retrain", is_flag=True, help="Build M0, the defenses and Inria-Patch from the data."
+    ),
+    click.option(
+        "--seed", type=click.IntRange(0, 2**32), default=0, help="Decides everything random."
+    ),
+)
+
+
+def _job(
+    suite: str, data_root: Path, cache: Path, device: str, seed: int = 0, **choices: Any
+) -> "Job":
+    from benchmark.job import Job
+    from benchmark.store import Store
+    from benchmark.suite import Overrides, load_suite
+
+    overrides = Overrides(**choices)
+    resolved = load_suite(suite).overridden(overrides)
+    return Job(
+        resolved, DEFENSES, ATTACKS, data_root, Store(cache), device, seed, overrides.retrain
+    )
+
+
+def _workbench(**options: Any) -> "Workbench":
+    job = _job(**options)
+    from benchmark.workbench import Workbench
+
+    return Workbench(job)
+
+
+def _echo_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=1))
 
 
 class _Commands(click.Group):
@@ -51,70 +137,9 @@ def main() -> None:
     """Benchmark defenses against adversarial patches that hide people from detectors."""
 
 
-def _job_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option(
-            "--suite", default="sample", metavar="NAME|FILE.toml", help="The protocol and the data."
-        ),
-        click.option("--detector", metavar="SPEC", help="In place of the suite's detector."),
-        click.option(
-            "--steps",
-            type=click.IntRange(1, 10**7),
-            help="In place of the suite's steps of patch fitting.",
-        ),
-        click.option(
-            "--limit",
-            type=click.IntRange(min=1),
-            help="Use at most this many images of each dataset.",
-        ),
-        click.option(
-            "--held-out", is_flag=True, help="Test on a part of I0, to choose settings without I1."
-        ),
-        click.option(
-            "--seed", type=click.IntRange(0, 2**32), default=0, help="Decides everything random."
-        ),
-        click.option("--device", default="auto", help="cpu, cuda or cuda:N."),
-        _data_root_option,
-        click.option(
-            "--cache",
-            type=_FOLDER,
-            envvar="PATCHBENCH_CACHE",
-            default=_CACHE / "store",
-            show_envvar=True,
-            help="The store of finished work.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
-def _job(
-    suite: str, data_root: Path, cache: Path, device: str, seed: int, **overrides: Any
-) -> "Job":
-    from benchmark.job import Job
-    from benchmark.store import Store
-    from benchmark.suite import load_suite
-
-    resolved = load_suite(suite).overridden(**overrides)
-    return Job(resolved, DEFENSES, ATTACKS, data_root, Store(cache), device, seed)
-
-
 @main.command()
-@click.option(
-    "--defense",
-    multiple=True,
-    required=True,
-    metavar="SPEC",
-    help="Repeat it, give a comma list, or `all`.",
-)
-@click.option(
-    "--attack",
-    multiple=True,
-    required=True,
-    metavar="SPEC",
-    help="Repeat it, give a comma list, or `all`.",
-)
+@click.option("--defense", multiple=True, required=True, metavar="SPEC", help=_MANY)
+@click.option("--attack", multiple=True, required=True, metavar="SPEC", help=_MANY)
 @_job_options
 @click.option("--out", type=_FOLDER, default="results", help="Where records and pictures go.")
 @_json_option
@@ -141,7 +166,7 @@ def run(
 @click.option(
     "--out", type=click.File("w", "utf-8", atomic=True), default="-", help="A file to write to."
 )
-def leaderboard(folders: tuple[Path, ...], out: Any) -> None:
+def leaderboard(folders: tuple[Path, ...], out: IO[str]) -> None:
     """Rank the results under each DIR (by default ./results)."""
     from benchmark.records import read_records
     from leaderboard.boards import build_boards
@@ -152,18 +177,32 @@ def leaderboard(folders: tuple[Path, ...], out: Any) -> None:
 
 
 @main.command()
+@_job_options
+@click.option("--rounds", type=click.IntRange(0, 20), help="Rounds of adversarial training.")
+@click.option("--out", type=_FOLDER, default="results", help="Where the report and its records go.")
 @click.option(
-    "--defense", metavar="SPEC", help="Save this defense's model, and not a new base detector."
+    "--photos/--no-photos", default=True, help="Whether the report shows the dataset's images."
 )
+def reproduce(out: Path, photos: bool, **options: Any) -> None:
+    """Run the Ad-YOLO paper's pipeline, and report on its claims."""
+    job = _job(**options)
+    from leaderboard.paper import pipeline
+
+    report = pipeline.reproduce(job, out, photos)
+    click.echo(f"The report is at {report}")
+
+
+@main.command()
+@click.option("--defense", metavar="SPEC", help="Save this defense's model, and not a new M0.")
 @_job_options
 @click.option("--out", type=_FILE, required=True, help="The safetensors file to write.")
-def train(defense: str | None, out: Path, **options: Any) -> None:
+def train(defense: str | None, out: Path, retrain: bool, **options: Any) -> None:
     """Train a detector, and save it with its recipe and scores."""
-    spec, job = DEFENSES.parse(defense) if defense else None, _job(**options)
-    from benchmark.release import train_and_save
+    spec = DEFENSES.parse(defense or "none")
+    bench = _workbench(retrain=retrain or not defense, **options)
     from leaderboard.summary import percent
 
-    for name, ap in train_and_save(job, spec, out).scores.items():
+    for name, ap in bench.save_model(bench.defended(spec), out).scores.items():
         click.echo(f"{name}: {percent(ap)}")
     click.echo(f"Saved. Use it with --detector yolov2:weights={out}")
 
@@ -172,7 +211,8 @@ def train(defense: str | None, out: Path, **options: Any) -> None:
 @click.option(
     "--data", type=_EXISTING, required=True, help="A dataset's folder, or a COCO JSON file."
 )
-@click.option("--detections", type=_EXISTING, required=True, help="A COCO results file.")
+@click.option("--detections", type=_EXISTING_FILE, help="A COCO results file.")
+@click.option("--defense", metavar="SPEC", help="Or run this on the images, with nothing pasted.")
 @click.option(
     "--ap-rule",
     type=click.Choice(["voc", "voc07", "coco"]),
@@ -180,25 +220,89 @@ def train(defense: str | None, out: Path, **options: Any) -> None:
     help="voc is all-point.",
 )
 @click.option("--class", "label", default="person", help="The class whose AP is the headline.")
-@click.option(
-    "--threshold",
-    type=click.FloatRange(0, 1),
-    default=0.5,
-    help="The score for recall and false positives.",
-)
+@_threshold_option
 @_json_option
-def score(data: Path, detections: Path, label: str, as_json: bool, **rules: Any) -> None:
-    """Score a file of detections against a dataset's labels."""
-    from benchmark.score_files import score_files
+@_model_options
+def score(
+    data: Path,
+    detections: Path | None,
+    defense: str | None,
+    ap_rule: Any,
+    label: str,
+    threshold: float,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Score detections, or a defense, against a dataset's labels."""
+    if (detections is None) == (defense is None):
+        raise UserError("Give either --detections FILE or --defense SPEC.")
+    from benchmark.score_report import read_labels, score_classes, score_files
+    from benchmark.settings import Scoring
     from leaderboard.summary import summarise_scores
 
-    report = score_files(data, detections, label, **rules)
+    with blaming("--threshold"):
+        scoring = Scoring(ap_rule=ap_rule, threshold=threshold)
+    if detections:
+        report = score_files(data, detections, label, scoring)
+    else:
+        spec, dataset, bench = (
+            DEFENSES.parse(str(defense)),
+            read_labels(data),
+            _workbench(**options),
+        )
+        found = bench.evaluate(bench.defended(spec), dataset)
+        report = score_classes(found.truths, found.detections, label, scoring)
     click.echo(report.model_dump_json(indent=1) if as_json else summarise_scores(report))
+
+
+@main.command()
+@click.argument("images", nargs=-1, required=True, type=_EXISTING_FILE, metavar="IMAGE...")
+@click.option("--defense", default="adyolo", metavar="SPEC", help="`none` is the plain detector.")
+@_threshold_option
+@click.option("--out", type=_FOLDER, default="results", help="Where the pictures go.")
+@_json_option
+@_model_options
+def detect(
+    images: tuple[Path, ...],
+    defense: str,
+    threshold: float,
+    out: Path,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Draw the people and patches in your own photographs."""
+    spec, bench = DEFENSES.parse(defense), _workbench(**options)
+    from benchmark.photographs import detect_photographs
+
+    sightings = list(
+        detect_photographs(images, bench.defended(spec), bench.context, threshold, out)
+    )
+    if as_json:
+        _echo_json([sighting.model_dump(mode="json") for sighting in sightings])
+    else:
+        click.echo("\n".join(map(str, sightings)))
+
+
+@main.command()
+@click.argument("patch", type=_EXISTING_FILE)
+@click.option(
+    "--size-cm",
+    type=click.FloatRange(1, 82),
+    required=True,
+    help="The side of the printed square. About 36 matches the default scale on an adult.",
+)
+@click.option("--out", type=_FILE, help="The PDF to write.  [default: PATCH's name and size, here]")
+def export(patch: Path, size_cm: float, out: Path | None) -> None:
+    """Write a patch as a PDF, to print at its true size."""
+    from benchmark.print_sheet import write_print_sheet
+
+    out = out or Path(f"{patch.stem}-{size_cm:g}cm.pdf")
+    click.echo(f"Wrote {out}. Print it on {write_print_sheet(patch, size_cm, out)} at 100%.")
 
 
 @main.group()
 def data() -> None:
-    """Download and check datasets."""
+    """Download, check and export datasets."""
 
 
 @data.command()
@@ -229,15 +333,31 @@ def inspect(path: Path, as_json: bool) -> None:
         click.echo(summarise_dataset(dataset))
 
 
+@data.command("export")
+@click.option(
+    "--attack", required=True, metavar="SPEC", help="Whose patches to paste, such as p0 or p1."
+)
+@click.option("--split", type=click.Choice(["I0", "I1"], case_sensitive=False), default="I1")
+@_job_options
+@click.option("--out", type=_FOLDER, required=True, help="A new folder.")
+def export_data(attack: str, split: str, out: Path, **options: Any) -> None:
+    """Write patched images, with person and patch boxes, as COCO JSON."""
+    spec, bench = ATTACKS.parse(attack), _workbench(**options)
+    from benchmark.patched_dataset import export_coco
+
+    dataset = bench.splits.i0 if split == "I0" else bench.splits.i1
+    click.echo(
+        f"Wrote {export_coco(dataset, bench.attack(bench.detector, spec).pixels, bench.context, out)}"
+    )
+
+
 @main.command("list")
 def list_names() -> None:
     """List what can be named."""
+    registries = DEFENSES, ATTACKS, DETECTORS
     sections = {
         "Suites": SUITES,
-        **{
-            f"{r.kind.title()}s": {n: e.help for n, e in r.entries.items()}
-            for r in (DEFENSES, ATTACKS, DETECTORS)
-        },
+        **{f"{r.kind.title()}s": {n: e.help for n, e in r.entries.items()} for r in registries},
         "Downloads": {name: download.help for name, download in DOWNLOADS.items()},
     }
     page = click.HelpFormatter(max_width=110)
@@ -245,10 +365,6 @@ def list_names() -> None:
         with page.section(title):
             page.write_dl(list(lines.items()))
     click.echo(page.getvalue(), nl=False)
-
-
-def _echo_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=1))
 
 
 if __name__ == "__main__":

@@ -16,8 +16,12 @@ ATTACKS = Registry(
             "attacks.thys:Whitebox",
             "The P_obj patch fitted on the defended detector. Option: objective=obj|cls|product.",
         ),
+        "p0": Entry(
+            "attacks.inria_patch:P0", "The 160 Inria-Patch patches that defenses train on."
+        ),
+        "p1": Entry("attacks.inria_patch:P1", "The 40 Inria-Patch patches that nothing trains on."),
         "patch": Entry(
-            "attacks.fixed:PatchFile", "Your own patch: patch:path=FILE.png.", needs_options=True
+            "attacks.fixed:PatchFile", "Your own patch: patch:path=FILE.png.", in_all=False
         ),
     },
 )

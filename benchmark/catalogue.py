@@ -1,13 +1,17 @@
 """The suites, detectors and downloads that can be named. Cheap to import, for `list`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmark.registry import Entry, Registry
+
+SHIPPED = Path(__file__).with_name("shipped")
 
 SUITES = {
     "sample": "Pedestrian scenes drawn by code. Needs no data, and is not ranked with photographs.",
     "pennfudan": "Penn-Fudan: fit on the 96 Penn photographs, test on the 74 from Fudan.",
     "inria": "INRIA Person: fit on Train, test on Test.",
+    "paper": "The paper's settings: Darknet-19, trained on full VOC. Needs a GPU and days.",
 }
 
 DETECTORS = Registry(

@@ -2,64 +2,51 @@
 
 from pathlib import Path
 
-from torch import Tensor
-
 from benchmark import __version__
-from benchmark.catalogue import DETECTORS
-from benchmark.context import Context
-from benchmark.contracts import Attack, Defense, Victim
-from benchmark.data.dataset import Dataset
-from benchmark.data.splits import Splits
-from benchmark.detectors.base import Detector
-from benchmark.errors import UnsupportedError, UserError
-from benchmark.evaluation import Evaluation, evaluate
+from benchmark.contracts import Attack, Defense
+from benchmark.errors import UnsupportedError
 from benchmark.hashing import digest
 from benchmark.job import Job
-from benchmark.patches import accepted, patch_fingerprint, save_patch
-from benchmark.pictures import draw_loss_curve, draw_sheet
+from benchmark.patches import patch_fingerprint, save_patch
+from benchmark.pictures import draw_gallery, draw_loss_curve, draw_sheet
 from benchmark.placement import PATCH_CLASS
-from benchmark.printing import palette_fingerprint
+from benchmark.printing import threat_key
 from benchmark.progress import notice
-from benchmark.records import SUFFIX, DataUsed, Protocol, Record, SplitName
+from benchmark.records import SPLITS, SUFFIX, DataUsed, Protocol, Record
 from benchmark.registry import Spec
 from benchmark.store import write_atomically
+from benchmark.workbench import Workbench
 
 
 class CellRunner:
-    """Making one checks every name, option and pair, before any compute starts."""
+    """Making one checks every name, option and pair, before any cell starts."""
 
-    def __init__(self, job: Job, splits: Splits, cells: list[tuple[Spec, Spec]]) -> None:
-        self._job = job
-        self._datasets: dict[SplitName, Dataset] = {"I0": splits.i0, "I1": splits.i1}
-        self._context = Context.for_job(job, splits)
-        self._defenses: dict[Spec, Defense] = {spec: job.defenses.create(spec) for spec, _ in cells}
-        self._attacks: dict[Spec, Attack] = {spec: job.attacks.create(spec) for _, spec in cells}
-        self._detector: Detector = DETECTORS.create(DETECTORS.parse(job.suite.detector))
-        if job.suite.threat.target not in self._detector.classes:
-            raise UserError(f"{job.suite.detector} has no class {job.suite.threat.target!r}.")
+    def __init__(self, job: Job, cells: list[tuple[Spec, Spec]]) -> None:
+        self._bench = bench = Workbench(job)
+        self._datasets = dict(zip(SPLITS, (job.splits.i0, job.splits.i1), strict=True))
+        defenses: dict[Spec, Defense] = {spec: job.defenses.create(spec) for spec, _ in cells}
+        attacks: dict[Spec, Attack] = {spec: job.attacks.create(spec) for _, spec in cells}
         self._protocol = self._describe_protocol()
-        self._defended: dict[Spec, Detector] = {}
+        self._unsupported = {}
         for defense, attack in cells:
-            if reason := self._unsupported(defense, attack):
+            if reason := defenses[defense].unsupported(bench.detector) or attacks[
+                attack
+            ].unsupported(bench.detector):
+                self._unsupported[defense, attack] = reason
                 notice(f"{defense} against {attack} is unsupported: {reason}")
 
     def run(self, defense: Spec, attack: Spec, folder: Path) -> None:
         """Write the cell's records and pictures into `folder`."""
-        if reason := self._unsupported(defense, attack):
+        if reason := self._unsupported.get((defense, attack)):
             raise UnsupportedError(reason)
-        context, scoring, target = (
-            self._context,
-            self._job.suite.scoring,
-            self._job.suite.threat.target,
-        )
-        if defense not in self._defended:
-            self._defended = {defense: self._defenses[defense].build(self._detector, context)}
-        defended = self._defended[defense]
-        made = self._attacks[attack].fit(Victim(self._detector, defended), context)
-        patches = [accepted(pixels, f"The attack {attack}") for pixels in made.pixels]
-
+        bench = self._bench
+        scoring, target = bench.suite.scoring, bench.suite.threat.target
+        defended = bench.defended(defense)
+        made = bench.attack(defended, attack)
         for split, dataset in self._datasets.items():
-            clean, attacked = (self._evaluate(defended, dataset, worn) for worn in ([], patches))
+            clean, attacked = (
+                bench.evaluate(defended, dataset, worn) for worn in ((), made.pixels)
+            )
             before, after = clean.score(target, scoring), attacked.score(target, scoring)
             finds_patches = PATCH_CLASS in defended.classes
             record = Record(
@@ -73,54 +60,31 @@ class CellRunner:
                 clean_false_positives=before.false_positives,
                 false_positives=after.false_positives,
                 patch_ap=attacked.score(PATCH_CLASS, scoring).ap if finds_patches else None,
-                seed=self._job.seed,
+                seed=bench.job.seed,
                 defense_fingerprint=defended.fingerprint(),
-                patch_fingerprint=patch_fingerprint(patches),
+                patch_fingerprint=patch_fingerprint(made.pixels),
                 protocol=self._protocol,
                 seconds={
                     "fitting": made.history.seconds if made.history else 0,
                     "scoring": attacked.seconds,
                 },
-                compute=str(context.compute),
-                versions={"patchbench": __version__, **self._job.libraries},
+                compute=str(bench.context.compute),
+                versions={"patchbench": __version__, **bench.job.libraries},
             )
             write_atomically(folder / f"{split}{SUFFIX}", record.model_dump_json(indent=1).encode())
             if split == "I1":
-                sheet = draw_sheet(dataset, clean, attacked, patches, context)
+                sheet = draw_sheet(dataset, clean, attacked, made.pixels, bench.context)
                 sheet.suptitle(f"{defense} against {attack}, on {dataset.name}", parse_math=False)
                 sheet.savefig(folder / "sheet.png")
-        if len(patches) == 1:
-            save_patch(patches[0], folder / "patch.png")
+        if len(made.pixels) == 1:
+            save_patch(made.pixels[0], folder / "patch.png")
+        elif made.pixels:
+            draw_gallery({str(attack): made.pixels}).savefig(folder / "gallery.png")
         if made.history:
             draw_loss_curve(made.history).savefig(folder / "loss.png")
 
-    def _unsupported(self, defense: Spec, attack: Spec) -> str | None:
-        parts = self._defenses[defense], self._attacks[attack]
-        return parts[0].unsupported(self._detector) or parts[1].unsupported(self._detector)
-
-    def _evaluate(self, detector: Detector, dataset: Dataset, patches: list[Tensor]) -> Evaluation:
-        """Stored apart from the cell, so that a defense's cells share its clean detections."""
-        job, context = self._job, self._context
-        key = {
-            "code": job.code,
-            "detector": detector.fingerprint(),
-            "data": dataset.fingerprint,
-            "scoring": job.suite.scoring,
-            "patches": [patch_fingerprint(patches), job.suite.threat, job.seed]
-            if patches
-            else None,
-            "device": context.compute.device.type,
-        }
-        name = "detections.json"
-        folder = job.store.fetch(
-            "detections",
-            key,
-            lambda draft: evaluate(detector, dataset, patches, context).save(draft / name),
-        )
-        return Evaluation.load(folder / name)
-
     def _describe_protocol(self) -> Protocol:
-        suite, fingerprint = self._job.suite, self._detector.fingerprint()
+        suite, fingerprint = self._bench.suite, self._bench.detector.fingerprint()
         data = {
             split: DataUsed(
                 name=d.name,
@@ -132,20 +96,17 @@ class CellRunner:
         }
         # Content counts, and not what a suite calls it or where its files lie.
         rules = suite.model_dump(
-            include={
-                "version": True,
-                "threat": True,
-                "scoring": True,
-                "fitting": True,
-                "defense_training": True,
-            },
-            exclude={"fitting": {"palette"}},
+            include={"version", "scoring", "fitting", "patch_set", "defense_training"}
         )
-        palette = palette_fingerprint(suite.fitting.palette)
         return Protocol(
-            id=digest(rules, palette, fingerprint, [used.fingerprint for used in data.values()]),
+            id=digest(
+                rules,
+                threat_key(suite.threat),
+                fingerprint,
+                [used.fingerprint for used in data.values()],
+            ),
             suite=suite.name,
-            detector=suite.detector,
+            detector=suite.detector or f"{suite.base_training.body} YOLOv2, trained by the suite",
             detector_fingerprint=fingerprint,
             data=data,
             settings=suite.model_dump(mode="json"),

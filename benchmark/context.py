@@ -14,13 +14,11 @@ from benchmark import fitting, training
 from benchmark.compute import Compute
 from benchmark.data.dataset import Dataset, Sample
 from benchmark.data.frames import Frame, Frames
-from benchmark.data.splits import Splits
 from benchmark.detectors.base import NO_GRADIENT, Detector, Differentiable, Trainable
 from benchmark.detectors.weights import load_weights, save_weights
 from benchmark.errors import UnsupportedError
 from benchmark.fitting import Fit, Objective, PatchFitter
-from benchmark.job import Job
-from benchmark.printing import palette_fingerprint
+from benchmark.printing import threat_key
 from benchmark.settings import Training
 from benchmark.store import Store, write_atomically
 from benchmark.suite import Suite
@@ -40,7 +38,10 @@ class FrameEdit(Protocol):
 
 @dataclass(frozen=True)
 class Context:
-    """Holds no test data. `training_data` gives I0 less its held-out part, then the rest."""
+    """Holds no test data. `training_data` gives I0 less its held-out part, then the rest.
+
+    With `retrain`, nothing that is shipped may stand in for training.
+    """
 
     suite: Suite
     i0: Dataset
@@ -48,13 +49,8 @@ class Context:
     store: Store
     compute: Compute
     seed: int
+    retrain: bool = False
     frames: Frames = field(default_factory=Frames)
-
-    @classmethod
-    def for_job(cls, job: Job, splits: Splits) -> "Context":
-        return cls(
-            job.suite, splits.i0, splits.training, job.store, Compute.choose(job.device), job.seed
-        )
 
     def fit_patch(self, detector: Detector, objective: Objective, run: int = 0) -> Fit:
         """A patch against `detector`, from the store if it is there. Each `run` is independent."""
@@ -66,9 +62,8 @@ class Context:
             "detector": detector.fingerprint(),
             "objective": objective.name,
             "data": self.i0.fingerprint,
-            "threat": suite.threat,
-            "fitting": suite.fitting.model_dump()
-            | {"palette": palette_fingerprint(suite.fitting.palette)},
+            "threat": threat_key(suite.threat),
+            "fitting": suite.fitting,
             "image_size": suite.scoring.image_size,
             "seed": [self.seed, run],
             "compute": str(self.compute),

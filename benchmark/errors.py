@@ -13,6 +13,14 @@ class UnsupportedError(UserError):
     """A detector, a defense and an attack that cannot work together."""
 
 
+class MissingDataError(UserError):
+    """A named dataset that is not on this machine. `brief` says so in one short sentence."""
+
+    def __init__(self, message: str, brief: str) -> None:
+        super().__init__(message)
+        self.brief = brief
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:
     names = list(known)
     near = get_close_matches(name, names, n=1)

@@ -17,11 +17,13 @@ from benchmark.detectors.base import Detector
 from benchmark.errors import blaming
 from benchmark.hashing import stream
 from benchmark.metrics import ClassScore, Detections, score_class
-from benchmark.placement import draw_footprint, patched
+from benchmark.pasting import Paster
+from benchmark.placement import draw_footprint
 from benchmark.progress import track
 from benchmark.settings import Scoring
 from benchmark.store import write_atomically
 
+VERSION = 1  # Part of all stored detections' key. Raise it when a change alters what is found.
 BATCH = 4
 
 
@@ -62,11 +64,11 @@ def attacked_frames(
     frames = context.frames.load_all(samples, context.suite.scoring.image_size)
     if not patches:
         return frames
-    results = []
+    paster, results = Paster(context.suite.threat), []
     for frame in frames:
         rng = stream("scoring", context.seed, frame.id)
         footprint = draw_footprint(frame, context.suite.threat, rng)
-        results.append(patched(frame, patches[int(rng.integers(len(patches)))], footprint))
+        results.append(paster.patched(frame, patches[int(rng.integers(len(patches)))], footprint))
     return results
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor
@@ -15,9 +16,10 @@ from benchmark.data.dataset import Dataset
 from benchmark.data.frames import Frames, by_shape, stack
 from benchmark.detectors.base import Candidates, Differentiable
 from benchmark.hashing import stream
+from benchmark.pasting import Paster
 from benchmark.patches import load_patch, save_patch
-from benchmark.placement import draw_footprint, paste
-from benchmark.printing import load_palette, non_printability, total_variation
+from benchmark.placement import draw_footprint
+from benchmark.printing import non_printability, total_variation
 from benchmark.store import write_atomically
 from benchmark.suite import Suite
 from benchmark.training import cosine_rate
@@ -25,6 +27,7 @@ from benchmark.windowed import WindowedDetector
 
 VERSION = 1  # Part of every stored patch's key. Raise it when a change alters what is fitted.
 SNAPSHOTS = 10
+_EPOCHS_PER_DROP = 50
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,8 @@ class PatchFitter:
         self._target = detector.classes.index(suite.threat.target)
         self._detector = detector.frozen(compute)
         # On a GPU, a launch for each crop costs more than the whole batch does.
-        split = self._detector.split() if compute.device.type == "cpu" else None
+        on_cpu = compute.device.type == "cpu" and torch.backends.mkldnn.is_available()
+        split = self._detector.split() if on_cpu else None
         self._windowed = WindowedDetector(split) if split else None
 
         dataset.require(suite.threat.target)
@@ -93,10 +97,12 @@ class PatchFitter:
         self._shares = [len(group) / len(attacked) for group in self._groups]
 
         fitting = suite.fitting
-        self._palette = load_palette(fitting.palette).to(compute.device)
-        self.pixels = torch.full(
-            (3, fitting.resolution, fitting.resolution), 0.5, device=compute.device
-        )
+        self._paster = Paster(suite.threat, compute.device)
+        self._epoch = max(1, len(attacked) // fitting.batch)
+        shape = (3, fitting.resolution, fitting.resolution)
+        # The first run starts from grey, as Thys's does. Further ones start from noise, to differ.
+        start = stream("start", seed).random(shape) if seed[1] else np.full(shape, 0.5)
+        self.pixels = torch.tensor(start, dtype=torch.float32, device=compute.device)
         self.pixels.requires_grad_()
         self._optimiser = torch.optim.Adam([self.pixels], fitting.rate, amsgrad=fitting.amsgrad)
 
@@ -123,14 +129,11 @@ class PatchFitter:
         fitting = self._suite.fitting
         objective = self.objective(number)
         smoothness = (fitting.tv_weight * total_variation(self.pixels)).clamp(min=fitting.tv_floor)
-        printability = fitting.nps_weight * non_printability(self.pixels, self._palette)
+        printability = fitting.nps_weight * non_printability(self.pixels, self._paster.palette)
         total = objective + smoothness + printability
         self._optimiser.zero_grad()
         total.backward()
-        if fitting.decay:
-            self._optimiser.param_groups[0]["lr"] = cosine_rate(
-                fitting.rate, number / fitting.steps
-            )
+        self._optimiser.param_groups[0]["lr"] = self._rate(number)
         self._optimiser.step()
         self.pixels.detach().clamp_(0, 1)
         return torch.stack([objective, total]).detach()
@@ -142,13 +145,22 @@ class PatchFitter:
         samples = [group[i] for i in rng.choice(len(group), batch, replace=len(group) < batch)]
         frames = self._frames.load_all(samples, self._suite.scoring.image_size)
         footprints = [draw_footprint(frame, self._suite.threat, rng) for frame in frames]
-        images = paste(stack(frames, self._compute.device), self._filtered(), footprints)
+        images = self._paster.paste(
+            stack(frames, self._compute.device), self._filtered(), footprints
+        )
         with self._compute.autocast():
             if self._windowed:
                 candidates = self._windowed.candidates(images, frames, footprints)
             else:
                 candidates = self._detector.candidates(images)
         return self._objective.loss(candidates, self._target)
+
+    def _rate(self, step: int) -> float:
+        fitting = self._suite.fitting
+        if fitting.schedule == "cosine":
+            return cosine_rate(fitting.rate, step / fitting.steps)
+        drops = step // (self._epoch * _EPOCHS_PER_DROP) if fitting.schedule == "stepped" else 0
+        return fitting.rate * 0.1**drops
 
     def _filtered(self) -> Tensor:
         size = self._suite.fitting.median

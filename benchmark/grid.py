@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from benchmark.data.sources import source_stamp
-from benchmark.data.splits import Splits
 from benchmark.errors import UnsupportedError, UserError
 from benchmark.hashing import digest, file_digest
 from benchmark.job import Job
 from benchmark.progress import notice
-from benchmark.records import SPLITS, SUFFIX, Outcome, read_record
+from benchmark.records import SPLITS, SUFFIX, Outcome, Protocol, read_record
 from benchmark.registry import Spec
 from benchmark.store import KEY_FILE, write_atomically
 
@@ -63,18 +62,21 @@ def run_grid(job: Job, defenses: list[Spec], attacks: list[Spec], out: Path) -> 
     return results
 
 
+def board_folder(out: Path, protocol: Protocol) -> Path:
+    return out / f"{_slug(protocol.suite)}-{protocol.id[:8]}"
+
+
 def _prepare(job: Job, cells: list[tuple[Spec, Spec]]) -> "CellRunner":
     # Data is checked first: a missing dataset should not wait for torch to load.
-    splits = Splits(job.suite.data, job.data_root)
-    for dataset in (splits.i0, splits.i1):
+    for dataset in (job.splits.i0, job.splits.i1):
         dataset.require(job.suite.threat.target)
     from benchmark.cells import CellRunner
 
-    return CellRunner(job, splits, cells)
+    return CellRunner(job, cells)
 
 
 def _shared_key(job: Job) -> dict[str, object]:
-    data, palette = job.suite.data, job.suite.fitting.palette
+    data, palette = job.suite.data, job.suite.threat.palette
     return {
         "code": job.code,
         "suite": job.suite,
@@ -82,9 +84,10 @@ def _shared_key(job: Job) -> dict[str, object]:
             source_stamp(source, job.data_root) for source in (data.i0, data.i1, *data.training)
         ],
         "palette": palette and _content(palette),
-        "detector": _spec_key(Spec.parse(job.suite.detector)),
+        "detector": job.suite.detector and _spec_key(Spec.parse(job.suite.detector)),
         "device": job.device,
         "seed": job.seed,
+        "retrain": job.retrain,
     }
 
 
@@ -104,8 +107,8 @@ def _publish(artifact: Path, out: Path, cached: bool) -> CellResult:
     identity = digest(
         first.defense, first.attack, first.seed, first.defense_fingerprint, first.patch_fingerprint
     )
-    board = f"{_slug(first.protocol.suite)}-{first.protocol.id[:8]}"
-    folder = out / board / f"{_slug(first.defense)}-{_slug(first.attack)}-{identity[:8]}"
+    name = f"{_slug(first.defense)}-{_slug(first.attack)}-{identity[:8]}"
+    folder = board_folder(out, first.protocol) / name
     for file in sorted(artifact.iterdir()):
         target, content = folder / file.name, file.read_bytes()
         if file.name != KEY_FILE and not (target.exists() and target.read_bytes() == content):

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from benchmark.data.splits import Splits
 from benchmark.hashing import digest, file_digest
 from benchmark.registry import Registry
 from benchmark.store import Store
@@ -24,12 +25,17 @@ class Job:
     store: Store
     device: str = "auto"
     seed: int = 0
+    retrain: bool = False
+
+    @cached_property
+    def splits(self) -> Splits:
+        return Splits(self.suite.data, self.data_root)
 
     @cached_property
     def code(self) -> str:
         """A digest of the product's code and shipped weights, and of the libraries that compute.
 
-        It is in the key of all that is cheap to make again, so no change leaves a stale score.
+        It is in each cell's key, so that the key can be found without loading any of them.
         """
         targets = [e.target for r in (self.defenses, self.attacks) for e in r.entries.values()]
         packages = sorted({"benchmark", *(re.split(r"[.:]", target)[0] for target in targets)})
@@ -40,7 +46,7 @@ class Job:
             for file in (
                 sorted(origin.parent.rglob("*.*")) if origin.stem == "__init__" else [origin]
             )
-            if file.suffix in {".py", ".safetensors", ".png"}
+            if file.suffix in {".py", ".safetensors", ".png", ".json"}
         ]
         return digest([file_digest(file) for file in files], self.libraries)
 

@@ -53,13 +53,7 @@ class ClassScore(BaseModel):
 def score_class(
     truths: Sequence[Truth], detections: Sequence[Detections], label: str, scoring: Scoring
 ) -> ClassScore:
-    matched = [
-        _match(truth[truth.labels == label], found[found.labels == label], scoring)
-        for truth, found in zip(truths, detections, strict=True)
-    ]
-    scores, outcomes = np.concatenate([np.empty((2, 0)), *matched], axis=1)
-    scores, hits = scores[outcomes != _IGNORED], outcomes[outcomes != _IGNORED] == _HIT
-    objects = sum(len(truth.counted(label)) for truth in truths)
+    scores, hits, objects = _outcomes(truths, detections, label, scoring)
     confident = hits[scores >= scoring.threshold]
     return ClassScore(
         ap=100 * _average_precision(scores, hits, objects, scoring.ap_rule) if objects else None,
@@ -68,6 +62,28 @@ def score_class(
         objects=objects,
         images=len(truths),
     )
+
+
+def precision_curve(
+    truths: Sequence[Truth], detections: Sequence[Detections], label: str, scoring: Scoring
+) -> np.ndarray:
+    """The best precision at each recall of 0, 1, ... 100 percent or more."""
+    scores, hits, objects = _outcomes(truths, detections, label, scoring)
+    found, precision = _envelope(scores, hits)
+    return 100 * _at_recalls(found / max(objects, 1), precision, np.arange(101) / 100)
+
+
+def _outcomes(
+    truths: Sequence[Truth], detections: Sequence[Detections], label: str, scoring: Scoring
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """The scores of the detections that count, which of them are hits, and how many objects."""
+    matched = [
+        _match(truth[truth.labels == label], found[found.labels == label], scoring)
+        for truth, found in zip(truths, detections, strict=True)
+    ]
+    scores, outcomes = np.concatenate([np.empty((2, 0)), *matched], axis=1)
+    counted = outcomes != _IGNORED
+    return scores[counted], outcomes[counted] == _HIT, sum(len(t.counted(label)) for t in truths)
 
 
 def _match(truth: Truth, found: Detections, scoring: Scoring) -> np.ndarray:
@@ -109,13 +125,22 @@ def _overlaps(boxes: np.ndarray, truth: Truth) -> np.ndarray:
 
 
 def _average_precision(scores: np.ndarray, hits: np.ndarray, objects: int, rule: APRule) -> float:
-    order = np.argsort(-scores)
-    # No threshold can part equal scores, so the curve has a point after the last of them only.
-    ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))
-    found = np.cumsum(hits[order])[ends]
-    precision = np.maximum.accumulate((found / (ends + 1))[::-1])[::-1]
+    found, precision = _envelope(scores, hits)
     if rule == "voc":
         return float(np.diff(found, prepend=0) @ precision / objects)
     # COCO's levels are pycocotools' own floats, a few of which lie a hair above k / 100.
     levels = np.linspace(0, 1, 101) if rule == "coco" else np.arange(11) / 10
-    return float(np.append(precision, 0)[np.searchsorted(found / objects, levels)].mean())
+    return float(_at_recalls(found / objects, precision, levels).mean())
+
+
+def _envelope(scores: np.ndarray, hits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """At each threshold, the objects found, and the best precision there or at a lower one."""
+    order = np.argsort(-scores)
+    # No threshold can part equal scores, so the curve has a point after the last of them only.
+    ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))
+    found = np.cumsum(hits[order])[ends]
+    return found, np.maximum.accumulate((found / (ends + 1))[::-1])[::-1]
+
+
+def _at_recalls(recall: np.ndarray, precision: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    return np.append(precision, 0).take(np.searchsorted(recall, levels))

@@ -4,13 +4,10 @@ import io
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-import torch
-from PIL import Image
 from torch import Tensor
 
 from benchmark.data.files import ImageFile
-from benchmark.data.frames import to_bytes
+from benchmark.data.frames import from_picture, to_bytes, to_picture
 from benchmark.errors import UserError
 from benchmark.hashing import bytes_digest, digest
 from benchmark.settings import MAX_PATCH_SIDE
@@ -38,7 +35,7 @@ def patch_fingerprint(patches: Sequence[Tensor]) -> str | None:
 
 def save_patch(patch: Tensor, path: Path) -> None:
     encoded = io.BytesIO()
-    Image.fromarray(to_bytes(patch).permute(1, 2, 0).numpy(force=True)).save(encoded, "PNG")
+    to_picture(to_bytes(patch)).save(encoded, "PNG")
     write_atomically(path, encoded.getvalue())
 
 
@@ -50,4 +47,4 @@ def load_patch(path: Path) -> Tensor:
             f"{path} is {width} x {height}. Crop or resize it to a square of at most "
             f"{MAX_PATCH_SIDE} px."
         )
-    return torch.from_numpy(np.array(file.open())).permute(2, 0, 1).contiguous() / 255
+    return from_picture(file.open()).contiguous() / 255

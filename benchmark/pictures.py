@@ -1,22 +1,27 @@
-"""The pictures that a cell leaves: its loss curve, and a sheet of before and after."""
+"""Loss curves, galleries of patches, and images with their detections."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
+from PIL.Image import Image
 from torch import Tensor
+from torchvision.transforms.v2.functional import resize
+from torchvision.utils import make_grid
 
 from benchmark.context import Context
-from benchmark.data.dataset import Box, Dataset
-from benchmark.data.frames import Frame
+from benchmark.data.dataset import Box, Dataset, Sample
+from benchmark.data.frames import resized, to_bytes, to_picture
 from benchmark.evaluation import Evaluation, attacked_frames
-from benchmark.fitting import History
+from benchmark.fitting import SNAPSHOTS, History
 from benchmark.metrics import Detections
 from benchmark.placement import PATCH_CLASS
 
 _SHOWN = 6
+_TILE, _PHOTOGRAPH_SIDE, _LEGEND_PIXELS = 96, 900, 40
 _TARGET_COLOUR, _PATCH_COLOUR, _TRUTH_COLOUR = "#00e676", "#ff4fd8", "#ffd600"
 
 
@@ -66,33 +71,68 @@ def draw_sheet(
         width_ratios=aspects,
         gridspec_kw={**margins, "wspace": 0.03, "hspace": 0.03},
     )
-    colours = {target: _TARGET_COLOUR, PATCH_CLASS: _PATCH_COLOUR}
     for cells, (name, evaluation, _), row in zip(grid, rows, frames, strict=True):
         cells[0].set_ylabel(name)
         for axes, index, frame in zip(cells, shown, row, strict=True):
-            found = evaluation.detections[index]
-            _draw_frame(axes, frame, found[found.scores >= threshold], target, colours)
-    key = {f"{name} found, score ≥ {threshold:g}": colour for name, colour in colours.items()}
-    key[f"{target} labelled"] = _TRUTH_COLOUR
-    handles = [Patch(color=colour, label=label) for label, colour in key.items()]
-    figure.legend(handles=handles, loc="lower center", ncols=3, frameon=False)
+            picture, found = to_picture(frame.pixels), evaluation.detections[index]
+            _draw_detections(axes, picture, picture.size, found[found.scores >= threshold], target)
+            for box in frame.truth.counted(target):
+                _outline(axes, box, _TRUTH_COLOUR, ":")
+    _add_legend(figure, target, threshold, Patch(color=_TRUTH_COLOUR, label=f"{target} labelled"))
     return figure
 
 
-def _draw_frame(
-    axes: Axes, frame: Frame, found: Detections, target: str, colours: dict[str, str]
+def draw_photograph(sample: Sample, found: Detections, target: str, threshold: float) -> Figure:
+    """`found` is in the sample's own pixels."""
+    picture = sample.picture.open().resize(resized(sample, _PHOTOGRAPH_SIDE))
+    width, height = max(picture.width, 560), picture.height + _LEGEND_PIXELS
+    figure = Figure(figsize=(width / 100, height / 100), dpi=100)
+    axes = figure.add_axes((0, _LEGEND_PIXELS / height, 1, picture.height / height))
+    _draw_detections(axes, picture, (sample.width, sample.height), found, target)
+    _add_legend(figure, target, threshold)
+    return figure
+
+
+def draw_gallery(panels: Mapping[str, Sequence[Tensor]]) -> Figure:
+    """A titled grid of patches for each panel, with one run's snapshots to a row."""
+    rows = math.ceil(len(panels) / 2)
+    lines = max(math.ceil(len(patches) / SNAPSHOTS) for patches in panels.values())
+    figure = Figure(
+        figsize=(6 * min(len(panels), 2), rows * (0.6 * lines + 0.4)), layout="constrained"
+    )
+    for number, (title, patches) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, min(len(panels), 2), number)
+        tiles = [resize(to_bytes(patch), [_TILE, _TILE]) for patch in patches]
+        axes.imshow(to_picture(make_grid(tiles, SNAPSHOTS, padding=4, pad_value=255)))
+        axes.set_title(title, parse_math=False)
+        axes.set_axis_off()
+    return figure
+
+
+def _colours(target: str) -> dict[str, str]:
+    return {target: _TARGET_COLOUR, PATCH_CLASS: _PATCH_COLOUR}
+
+
+def _add_legend(figure: Figure, target: str, threshold: float, *more: Patch) -> None:
+    found = [
+        Patch(color=colour, label=f"{name} found, score ≥ {threshold:g}")
+        for name, colour in _colours(target).items()
+    ]
+    figure.legend(handles=[*found, *more], loc="lower center", ncols=3, frameon=False)
+
+
+def _draw_detections(
+    axes: Axes, picture: Image, size: tuple[int, int], found: Detections, target: str
 ) -> None:
-    _, height, width = frame.pixels.shape
-    axes.imshow(frame.pixels.permute(1, 2, 0).numpy(), extent=(0, width, height, 0))
+    """`size` is the picture's extent in the units of the boxes."""
+    axes.imshow(picture, extent=(0, size[0], size[1], 0))
     axes.set(xticks=[], yticks=[])
-    for box in frame.truth.counted(target):
-        _outline(axes, box, _TRUTH_COLOUR, ":")
     for box, score, label in found.rows():
-        if label in colours:
-            _outline(axes, box, colours[label], "-")
-            tag = {"facecolor": colours[label], "pad": 1, "linewidth": 0}
-            side = "top" if label == target else "bottom"
-            axes.text(*box[:2], f"{score:.2f}", fontsize=7, va=side, bbox=tag, clip_on=True)
+        if colour := _colours(target).get(label):
+            _outline(axes, box, colour, "-")
+            tag = {"facecolor": colour, "pad": 1, "linewidth": 0}
+            top = box[1] if label == target else box[3]
+            axes.text(box[0], top, f"{score:.2f}", fontsize=7, va="top", bbox=tag, clip_on=True)
 
 
 def _outline(axes: Axes, box: Box, colour: str, style: str) -> None:

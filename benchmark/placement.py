@@ -1,22 +1,22 @@
-"""Where patches go, and how they are pasted. Only the pixels that a patch covers are touched."""
+"""Where patches go, and the random pose and lighting of each."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.functional import grid_sample
 
-from benchmark.compute import upload
-from benchmark.data.dataset import Annotation, Truth
-from benchmark.data.frames import Frame, to_bytes
+from benchmark.data.dataset import Truth
+from benchmark.data.frames import Frame
 from benchmark.settings import Threat
 
 PATCH_CLASS = "patch"
 
 Window = tuple[int, int, int, int]
+
+# The columns of `Footprint.look`. POINT and BLUR are in the patch's units, from -1 to 1.
+POINT, BLUR, GAIN, OFFSET = slice(0, 2), slice(2, 3), slice(3, 6), slice(6, 9)
+LOOK_COLUMNS = 9
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,18 @@ class Placement:
     angle: float = 0.0
     contrast: float = 1.0
     brightness: float = 0.0
+    tilt: Sequence[float] = (0, 0)
+    shading: Sequence[float] = (0, 0)
+    tint: Sequence[float] = (1, 1, 1)
+    blur: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
     """The pixels that one image's patches cover, each listed once.
 
-    `pixels` holds rows and columns. `look` holds, for each, the x and y at which to sample the
-    patch, a gain, and three colour offsets. `windows` has the box round each patch.
+    `pixels` holds rows and columns. `look` says, for each, where to sample the patch and
+    how to light it. `windows` has the box round each patch.
     """
 
     pixels: np.ndarray
@@ -50,6 +54,7 @@ def draw_placements(truth: Truth, threat: Threat, rng: np.random.Generator) -> l
     placements = []
     for left, top, right, bottom in sorted(boxes, key=lambda box: (box[3] - box[1], box)):
         turn, contrast, brightness = rng.uniform(-1, 1, 3).tolist()
+        tilt, shading, tint, (blur,) = np.split(rng.uniform(-1, 1, 8), [2, 4, 7])
         placements.append(
             Placement(
                 x=(left + right) / 2,
@@ -58,66 +63,51 @@ def draw_placements(truth: Truth, threat: Threat, rng: np.random.Generator) -> l
                 angle=math.radians(turn * threat.rotation),
                 contrast=1 + contrast * threat.contrast,
                 brightness=brightness * threat.brightness,
+                tilt=(tilt * threat.perspective).tolist(),
+                shading=(shading * threat.lighting).tolist(),
+                tint=(1 + tint * threat.lighting).tolist(),
+                blur=abs(blur) * threat.blur,
             )
         )
     return placements
 
 
-def draw_footprint(frame: Frame, threat: Threat, rng: np.random.Generator) -> Footprint:
-    _, height, width = frame.pixels.shape
-    footprint = cover(draw_placements(frame.truth, threat, rng), width, height)
-    noise = rng.random((len(footprint.look), 3), dtype=np.float32)
-    footprint.look[:, 3:] += (2 * noise - 1) * threat.noise
-    return footprint
-
-
 def cover(placements: Sequence[Placement], width: int, height: int) -> Footprint:
     """A pixel is covered if its centre is inside the square, so there is no blended fringe."""
-    pixels, looks = [np.empty((0, 2), np.int64)], [np.empty((0, 6), np.float32)]
+    pixels, looks = [np.empty((0, 2), np.int64)], [np.empty((0, LOOK_COLUMNS), np.float32)]
     windows: list[Window] = []
     taken = np.zeros((height, width), dtype=bool)
     for at in reversed(placements):
         cos, sin = math.cos(at.angle), math.sin(at.angle)
-        reach = at.side * (abs(cos) + abs(sin)) / 2
+        reach = at.side * (abs(cos) + abs(sin)) / 2 / (1 - abs(at.tilt[0]) - abs(at.tilt[1]))
         rows, columns = (
             np.arange(max(0, math.floor(centre - reach)), min(limit, math.ceil(centre + reach)))
             for centre, limit in ((at.y, height), (at.x, width))
         )
         dx, dy = (columns + 0.5 - at.x) * 2 / at.side, (rows[:, None] + 0.5 - at.y) * 2 / at.side
         u, v = cos * dx + sin * dy, cos * dy - sin * dx
-        inside = (u >= -1) & (u < 1) & (v >= -1) & (v < 1) & ~taken[rows[:, None], columns]
+        depth = 1 + at.tilt[0] * u + at.tilt[1] * v
+        inside = (-depth <= u) & (u < depth) & (-depth <= v) & (v < depth)
+        inside &= ~taken[rows[:, None], columns]
         if not inside.any():
             continue
         row, column = np.nonzero(inside)
         row, column = rows[row], columns[column]
         taken[row, column] = True
-        look = np.full((len(row), 6), at.brightness, dtype=np.float32)
-        look[:, 0], look[:, 1], look[:, 2] = u[inside], v[inside], at.contrast
+        look = np.empty((len(row), LOOK_COLUMNS), dtype=np.float32)
+        look[:, POINT] = np.stack([u[inside], v[inside]], axis=1) / depth[inside, None]
+        look[:, BLUR] = at.blur * 2 / at.side
+        look[:, GAIN] = np.outer(at.contrast * (1 + look[:, POINT] @ at.shading), at.tint)
+        look[:, OFFSET] = at.brightness
         pixels.append(np.stack([row, column], axis=1))
         looks.append(look)
         windows.append((int(column.min()), int(row[0]), int(column.max()) + 1, int(row[-1]) + 1))
     return Footprint(np.concatenate(pixels), np.concatenate(looks), windows)
 
 
-def paste(images: Tensor, patch: Tensor, footprints: Sequence[Footprint]) -> Tensor:
-    """Write `patch` into a batch in place, differentiably, with one warp for all of it."""
-    image = np.repeat(np.arange(len(footprints)), [len(f.pixels) for f in footprints])
-    row, column = np.concatenate([f.pixels for f in footprints]).T
-    where = tuple(upload(index, images.device) for index in (image, row, column))
-    colours = _colours(patch, upload(np.concatenate([f.look for f in footprints]), images.device))
-    return images.permute(0, 2, 3, 1).index_put_(where, colours).permute(0, 3, 1, 2)
-
-
-def patched(frame: Frame, patch: Tensor, footprint: Footprint) -> Frame:
-    """The frame as a camera would store it, in 8 bits, with the patches among its labels."""
-    pixels = frame.pixels.clone()
-    row, column = torch.from_numpy(footprint.pixels).T
-    pixels[:, row, column] = to_bytes(_colours(patch, torch.from_numpy(footprint.look))).T
-    boxes = Truth.of(Annotation(PATCH_CLASS, window) for window in footprint.windows)
-    return Frame(frame.id, pixels, frame.truth + boxes)
-
-
-def _colours(patch: Tensor, look: Tensor) -> Tensor:
-    grid = look[None, None, :, :2]
-    sampled = grid_sample(patch[None], grid, padding_mode="border", align_corners=False)
-    return (sampled[0, :, 0].T * look[:, 2:3] + look[:, 3:]).clamp(0, 1)
+def draw_footprint(frame: Frame, threat: Threat, rng: np.random.Generator) -> Footprint:
+    _, height, width = frame.pixels.shape
+    footprint = cover(draw_placements(frame.truth, threat, rng), width, height)
+    noise = rng.random((len(footprint.look), 3), dtype=np.float32)
+    footprint.look[:, OFFSET] += (2 * noise - 1) * threat.noise
+    return footprint

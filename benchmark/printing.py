@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmark.errors import UserError, blaming
 from benchmark.hashing import digest
+from benchmark.settings import Threat
 
 _PAPER = 0.94
 # The share of red, green and blue that solid cyan, magenta and yellow ink each let through.
@@ -21,8 +22,10 @@ def load_palette(file: str | None) -> Tensor:
     return _read_palette(Path(file)) if file else _default_palette()
 
 
-def palette_fingerprint(file: str | None) -> str:
-    return digest(load_palette(file).mul(10_000).round().int().tolist())
+def threat_key(threat: Threat) -> dict[str, object]:
+    """The threat model, with its palette's colours standing in for the file's name."""
+    colours = load_palette(threat.palette).mul(10_000).round().int().tolist()
+    return threat.model_dump() | {"palette": digest(colours)}
 
 
 def _default_palette() -> Tensor:
@@ -53,11 +56,14 @@ def _read_palette(path: Path) -> Tensor:
     return palette
 
 
+def nearest_colours(patch: Tensor, palette: Tensor) -> Tensor:
+    pixels = patch.detach().flatten(1).T
+    nearest = torch.addmm(palette.square().sum(1), pixels, palette.T, alpha=-2).argmin(1)
+    return palette[nearest].T.reshape(patch.shape)
+
+
 def non_printability(patch: Tensor, palette: Tensor) -> Tensor:
-    pixels = patch.flatten(1).T
-    with torch.no_grad():
-        nearest = torch.addmm(palette.square().sum(1), pixels, palette.T, alpha=-2).argmin(1)
-    distances: Tensor = torch.linalg.vector_norm(pixels - palette[nearest], dim=1)
+    distances: Tensor = torch.linalg.vector_norm(patch - nearest_colours(patch, palette), dim=0)
     return distances.sum() / patch.numel()
 
 

@@ -36,12 +36,12 @@ class Spec:
 
 @dataclass(frozen=True)
 class Entry:
-    """`target` is `module:attribute`, imported on first use. `all` leaves out an entry that
-    cannot run without options."""
+    """`target` is `module:attribute`, imported on first use. `all` leaves out an entry
+    that needs options, or long training of its own."""
 
     target: str
     help: str
-    needs_options: bool = False
+    in_all: bool = True
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Registry:
 
     def select(self, values: tuple[str, ...]) -> list[Spec]:
         """Expand repeated options, comma lists and `all`, keeping the first of any repeats."""
-        everything = [name for name, entry in self.entries.items() if not entry.needs_options]
+        everything = [name for name, entry in self.entries.items() if entry.in_all]
         texts = [text.strip() for value in values for text in _BETWEEN_SPECS.split(value)]
         names = [name for text in texts for name in (everything if text == "all" else [text])]
         return list(dict.fromkeys(map(self.parse, names)))

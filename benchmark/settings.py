@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 APRule = Literal["voc", "voc07", "coco"]
 BodyName = Literal["compact", "darknet19"]
@@ -28,6 +36,19 @@ class Threat(Settings):
     contrast: Fraction = 0.2
     brightness: Fraction = 0.1
     noise: Fraction = 0.1
+    perspective: Annotated[float, Field(ge=0, le=0.3)] = 0
+    blur: Annotated[float, Field(ge=0, le=1.5)] = 0
+    lighting: Annotated[float, Field(ge=0, le=0.5)] = 0
+    printable: bool = False
+    jpeg: Annotated[int, Field(ge=1, le=100)] | None = None
+    palette: str | None = None
+
+
+# What each named threat model adds to a suite's own.
+THREATS: dict[str, dict[str, object]] = {
+    "digital": {},
+    "physical": {"perspective": 0.15, "blur": 1.0, "lighting": 0.15, "printable": True, "jpeg": 75},
+}
 
 
 class Scoring(Settings):
@@ -45,14 +66,21 @@ class Fitting(Settings):
     steps: PositiveInt = 2000
     batch: PositiveInt = 4
     resolution: Annotated[int, Field(ge=2, le=MAX_PATCH_SIDE)] = 48
-    rate: PositiveFloat = 0.1
-    decay: bool = True
+    rate: PositiveFloat = 0.25
+    schedule: Literal["cosine", "constant", "stepped"] = "cosine"
     amsgrad: bool = False
     median: Literal[1, 3, 5, 7] = 1
     nps_weight: NonNegativeFloat = 0.01
     tv_weight: NonNegativeFloat = 2.5
     tv_floor: NonNegativeFloat = 0.1
-    palette: str | None = None
+
+
+class PatchSet(Settings):
+    """Inria-Patch: `runs` fits against each of M0 to M`rounds`. Each model's last goes to P1."""
+
+    rounds: Annotated[int, Field(ge=0, le=20)] = 3
+    runs: Annotated[int, Field(ge=2, le=100)] = 5
+    steps: PositiveInt = 800
 
 
 class Stage(Settings):
@@ -68,7 +96,7 @@ class Training(Settings):
     rate: PositiveFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.05
     freeze_early: bool = True
-    i0_repeats: PositiveInt = 2
+    i0_repeats: NonNegativeInt = 2
 
     @property
     def steps(self) -> int:

@@ -15,9 +15,14 @@ from benchmark.hashing import digest
 KEY_FILE = "key.json"
 
 
+class NotStoredError(Exception):
+    """A read-only store was asked for something that it does not hold."""
+
+
 @dataclass(frozen=True)
 class Store:
     root: Path
+    read_only: bool = False
 
     def path(self, kind: str, key: Mapping[str, object]) -> Path:
         """Where the artifact lies. The folder exists only once it is complete."""
@@ -32,6 +37,8 @@ class Store:
         folder = self.path(kind, key)
         if folder.is_dir():
             return folder
+        if self.read_only:
+            raise NotStoredError(folder)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():  # Another process may have made it while we waited.

@@ -2,25 +2,36 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import PositiveInt
 
 from benchmark.catalogue import DETECTORS, SUITES
 from benchmark.errors import UserError, blaming, unknown_name
-from benchmark.settings import BodyName, Fitting, Scoring, Settings, Threat, Training
+from benchmark.settings import (
+    THREATS,
+    BodyName,
+    Fitting,
+    PatchSet,
+    Scoring,
+    Settings,
+    Threat,
+    Training,
+)
 
 
 class Data(Settings):
     """Each source is a dataset's name, such as `inria:train`, or a path.
 
-    `training` joins I0 whenever a detector is trained. `limit` cuts each source short.
+    `training` joins I0 whenever a detector is trained. `all_classes` is a test set for mAP.
+    `limit` cuts each source short.
     With `held_out`, a part of I0 stands in for I1, so that settings can be chosen fairly.
     """
 
     i0: str
     i1: str
     training: tuple[str, ...] = ()
+    all_classes: str | None = None
     limit: PositiveInt | None = None
     held_out: bool = False
 
@@ -32,34 +43,62 @@ class BaseTraining(Training):
 
 
 class Suite(Settings):
+    """With no `detector`, one is trained by `base_training`. `reduced` marks a cut budget."""
+
     format: Literal[1] = 1
     name: str
     version: PositiveInt = 1
-    detector: str
+    detector: str | None = None
+    reduced: bool = False
     data: Data
     threat: Threat = Threat()
     scoring: Scoring = Scoring()
     fitting: Fitting = Fitting()
+    patch_set: PatchSet = PatchSet()
     base_training: BaseTraining
     defense_training: Training
+
+    @property
+    def patch_set_steps(self) -> int:
+        return min(self.patch_set.steps, self.fitting.steps)
 
     def changed(self, changes: dict[str, Any]) -> "Suite":
         return Suite.model_validate(_merged(self.model_dump(), changes))
 
-    def overridden(
-        self, detector: str | None, steps: int | None, limit: int | None, held_out: bool
-    ) -> "Suite":
-        """With the command line's choices, where it made any."""
-        return self.changed(
-            {
-                "detector": str(DETECTORS.parse(detector or self.detector)),
-                "fitting": {"steps": steps or self.fitting.steps},
-                "data": {
-                    "limit": limit or self.data.limit,
-                    "held_out": held_out or self.data.held_out,
-                },
-            }
-        )
+    def overridden(self, choices: "Overrides") -> "Suite":
+        detector = choices.detector or (None if choices.retrain else self.detector)
+        steps = choices.steps or self.fitting.steps
+        changes: dict[str, Any] = {
+            "detector": detector and str(DETECTORS.parse(detector)),
+            "reduced": bool(
+                self.reduced or choices.limit or choices.train_steps or steps < self.fitting.steps
+            ),
+            "data": {
+                "limit": choices.limit or self.data.limit,
+                "held_out": choices.held_out or self.data.held_out,
+            },
+            "threat": THREATS[choices.threat],
+            "fitting": {"steps": steps},
+            "patch_set": {} if choices.rounds is None else {"rounds": choices.rounds},
+        }
+        if choices.train_steps:
+            for name in ("base_training", "defense_training"):
+                last_size = getattr(self, name).stages[-1].size
+                changes[name] = {"stages": [{"size": last_size, "steps": choices.train_steps}]}
+        return self.changed(changes)
+
+
+class Overrides(NamedTuple):
+    """What the command line may change in a suite."""
+
+    detector: str | None = None
+    retrain: bool = False
+    threat: str = "digital"
+    steps: int | None = None
+    train_steps: int | None = None
+    rounds: int | None = None
+    limit: int | None = None
+    held_out: bool = False
 
 
 def load_suite(name: str) -> Suite:
@@ -96,7 +135,8 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
         ("data", "i0"),
         ("data", "i1"),
         ("data", "training"),
-        ("fitting", "palette"),
+        ("data", "all_classes"),
+        ("threat", "palette"),
     ):
         table = fields.get(section)
         if isinstance(table, dict) and key in table:

@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from benchmark.data.frames import Frame, TensorCache, stack
 from benchmark.detectors.base import Candidates, Split
 from benchmark.placement import Footprint, Window
+from benchmark.sparse_backward import SparseBackward
 
 _SIZE_STEP = 16
 
@@ -38,6 +39,7 @@ class WindowedDetector:
     def __init__(self, split: Split) -> None:
         self._split = split
         self._clean = TensorCache()
+        self._sparse = SparseBackward()
 
     def candidates(
         self, images: Tensor, frames: Sequence[Frame], footprints: Sequence[Footprint]
@@ -52,7 +54,11 @@ class WindowedDetector:
                 footprint.windows, margin=2 * (self._split.before + self._split.after)
             )
         ]
-        return self._split.late(_Refresh.apply(images, clean, crops, self._split))
+        features = _Refresh.apply(images, clean, crops, self._split)
+        stale = (crop.stale for crop in crops)
+        changes = [(image.start, x.start, y.start, x.stop, y.stop) for image, _, y, x in stale]
+        with self._sparse.following(changes, features.shape[2]):
+            return self._split.late(features)
 
     def _clean_features(self, frame: Frame, device: torch.device) -> Tensor:
         return self._clean.get(frame.id, lambda: self._split.early(stack([frame], device)))

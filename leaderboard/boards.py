@@ -7,15 +7,17 @@ from dataclasses import dataclass
 import pandas as pd
 
 from benchmark.records import Protocol, Record
+from benchmark.registry import Spec
 
-_FIRST_COLUMNS = ["clean", "grey", "noise", "transfer", "whitebox"]
+_FIRST_COLUMNS = ["clean", "grey", "noise", "transfer", "p0", "p1", "whitebox"]
 
 
 @dataclass(frozen=True)
 class Board:
     """AP on I1, a row per defense and a column per attack, from most to least robust.
 
-    `rank` is missing for a row that has not met every attack on the board.
+    `rank` is missing for a row that has not met every attack on the board. An attack with
+    options is an extra: it can lower a row, but no other row needs it.
     """
 
     protocol: Protocol
@@ -51,7 +53,8 @@ def _board(records: list[Record]) -> Board:
     usual = [name for name in _FIRST_COLUMNS if name in ap.columns]
     ap = ap[usual + [name for name in ap.columns if name not in usual]]
     lowest = ap.min(axis=1)
-    rank = lowest.where(ap.notna().all(axis=1)).rank(ascending=False, method="min")
+    required = [attack for attack in ap.columns if not Spec.parse(attack).options]
+    rank = lowest.where(ap[required].notna().all(axis=1)).rank(ascending=False, method="min")
     order = rank.sort_values(kind="stable").index
     protocol = min((record.protocol for record in records), key=lambda p: (p.suite, p.detector))
     return Board(protocol, ap.loc[order], lowest[order], rank[order])

@@ -8,7 +8,7 @@ from tabulate import tabulate
 from benchmark.data.dataset import Dataset
 from benchmark.grid import CellResult
 from benchmark.records import SPLITS, Outcome, Record
-from benchmark.score_files import ScoreReport
+from benchmark.score_report import ScoreReport
 from benchmark.suite import Suite
 
 DRAWN_NOTE = (

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from benchmark.compute import upload
-from benchmark.data.frames import GREY, Frame
+from benchmark.data.frames import GREY, Frame, from_picture, to_picture
 
 _ZOOM = (0.75, 1.5)
 _STRETCH = 1.15
@@ -23,7 +23,7 @@ def random_view(frame: Frame, size: int, rng: np.random.Generator) -> Frame:
     zoomed = np.maximum(1, (extent * zoom * _STRETCH ** rng.uniform(-1, 1, 2)).astype(int))
     shift = ((size - zoomed) * rng.random(2)).astype(int)
 
-    image = Image.fromarray(frame.pixels.permute(1, 2, 0).numpy())
+    image = to_picture(frame.pixels)
     view = Image.new("RGB", (size, size), (GREY,) * 3)
     view.paste(image.resize(tuple(zoomed), Image.Resampling.BILINEAR), tuple(shift))
     whole = frame.truth.scaled(*(zoomed / extent)).boxes + np.tile(shift, 2)
@@ -34,7 +34,7 @@ def random_view(frame: Frame, size: int, rng: np.random.Generator) -> Frame:
     boxes = whole.clip(0, size)
     visible = np.prod((boxes[:, 2:] - boxes[:, :2]) / (whole[:, 2:] - whole[:, :2]), axis=1)
     truth = replace(frame.truth, boxes=boxes, ignore=frame.truth.ignore | (visible < _MIN_VISIBLE))
-    return Frame(frame.id, torch.from_numpy(np.array(view)).permute(2, 0, 1), truth[visible > 0])
+    return Frame(frame.id, from_picture(view), truth[visible > 0])
 
 
 def random_colours(images: Tensor, rng: np.random.Generator) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from benchmark.compute import upload
 from benchmark.data.dataset import Sample, Truth
+from benchmark.errors import UserError
 
 GREY = 128
 STRIDE = 32
@@ -61,11 +62,16 @@ class Frames:
         self._cache = TensorCache(capacity)
 
     def load(self, sample: Sample, long_side: int) -> Frame:
-        width, height = _resized(sample, long_side)
+        width, height = resized(sample, long_side)
 
         def decode() -> Tensor:
-            image = sample.picture.open().resize((width, height), Image.Resampling.BILINEAR)
-            return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+            image = sample.picture.open()
+            if image.size != (sample.width, sample.height):
+                raise UserError(
+                    f"Image {sample.id} is {image.width} x {image.height} when upright, but its "
+                    f"labels are for {sample.width} x {sample.height}. Correct the labels."
+                )
+            return from_picture(image.resize((width, height), Image.Resampling.BILINEAR))
 
         pixels = self._cache.get((sample.picture, long_side), decode)
         truth = sample.truth.scaled(width / sample.width, height / sample.height)
@@ -84,7 +90,7 @@ def by_shape(samples: Sequence[Sample], long_side: int) -> list[list[Sample]]:
     """Groups that pad to one shape. In their batches, no image's padding depends on another's."""
     groups: dict[tuple[int, ...], list[Sample]] = defaultdict(list)
     for sample in samples:
-        groups[tuple(map(_padded, _resized(sample, long_side)))].append(sample)
+        groups[tuple(map(_padded, resized(sample, long_side)))].append(sample)
     return list(groups.values())
 
 
@@ -101,8 +107,16 @@ def to_bytes(images: Tensor) -> Tensor:
     return images.detach().mul(255).round_().to(torch.uint8)
 
 
-def _resized(sample: Sample, long_side: int) -> tuple[int, int]:
-    scale = long_side / max(sample.width, sample.height)
+def from_picture(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+
+def to_picture(pixels: Tensor) -> Image.Image:
+    return Image.fromarray(pixels.permute(1, 2, 0).numpy(force=True))
+
+
+def resized(sample: Sample, long_side: int) -> tuple[int, int]:
+    scale = long_side / max(sample.width, sample.height, 1)
     return max(1, round(sample.width * scale)), max(1, round(sample.height * scale))
 
 

@@ -9,11 +9,13 @@ from pathlib import Path
 from benchmark.catalogue import DOWNLOADS
 from benchmark.data.coco import read_coco
 from benchmark.data.dataset import Dataset
+from benchmark.data.files import ImageFile
 from benchmark.data.pascal_text import read_pascal_text
 from benchmark.data.scenes import drawn_scenes
 from benchmark.data.voc import read_voc
-from benchmark.errors import UserError, unknown_name
+from benchmark.errors import MissingDataError, UserError, unknown_name
 from benchmark.hashing import digest
+from benchmark.progress import notice
 
 _DRAWN = {"drawn:fit": 96, "drawn:test": 64}
 _PASCAL_LAYOUTS = (("annotations", "pos"), ("Annotation", "PNGImages"))
@@ -69,6 +71,8 @@ def open_source(source: str, root: Path) -> Dataset:
         )
     if not dataset.samples:
         raise UserError(f"{path} holds no labelled images for {source}.")
+    for problem in dataset.problems:
+        notice(problem)
     return replace(dataset, name=source if source in _NAMED else path.name)
 
 
@@ -77,13 +81,15 @@ def source_stamp(source: str, root: Path) -> str:
     if source in _DRAWN:
         return source
     path = _location(source, root)
-    return path_stamp(path)
-
-
-def path_stamp(path: Path) -> str:
-    files = [path] if path.is_file() else []
-    for folder, _, names in os.walk(path, followlinks=True):
-        files += [Path(folder, name) for name in names]
+    if path.is_file():
+        pictures = (sample.picture for sample in read_path(path).samples)
+        files = [path, *(picture.path for picture in pictures if isinstance(picture, ImageFile))]
+    else:
+        files = [
+            Path(folder, name)
+            for folder, _, names in os.walk(path, followlinks=True)
+            for name in names
+        ]
     stats = ((str(file), file.stat()) for file in files if file.exists())
     return digest(sorted((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats))
 
@@ -94,11 +100,12 @@ def _location(source: str, root: Path) -> Path:
     return root.resolve() / DOWNLOADS[source.partition(":")[0]].folder / _NAMED[source][0]
 
 
-def _missing(source: str, path: Path, root: Path) -> UserError:
+def _missing(source: str, path: Path, root: Path) -> MissingDataError:
     name = source.partition(":")[0]
     download = DOWNLOADS[name]
-    return UserError(
+    return MissingDataError(
         f"{source} is not at {path}.\nRun `patchbench data fetch {name}` (it downloads "
         f"{download.archives[0].url}), put your copy at {root / download.folder}, "
-        "or name the folder that holds it with --data-root."
+        "or name the folder that holds it with --data-root.",
+        f"It needs {source}: `patchbench data fetch {name}`.",
     )

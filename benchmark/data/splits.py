@@ -8,7 +8,6 @@ from benchmark.data.dataset import Dataset
 from benchmark.data.sources import open_source
 from benchmark.errors import UserError
 from benchmark.hashing import digest
-from benchmark.progress import notice
 from benchmark.suite import Data
 
 _HELD_OUT_ONE_IN = 6
@@ -37,6 +36,15 @@ class Splits:
 
     def training(self) -> list[Dataset]:
         """I0 without its held-out part, and then the suite's other training sources."""
+        return self._training
+
+    def all_classes(self) -> Dataset | None:
+        if self.sources.all_classes is None:
+            return None
+        return self._limited(self._open(self.sources.all_classes))
+
+    @cached_property
+    def _training(self) -> list[Dataset]:
         datasets = [self._parts[0], *map(self._open, self.sources.training)]
         for dataset in datasets:
             _refuse_overlap(dataset, self.i1)
@@ -58,10 +66,7 @@ class Splits:
         )
 
     def _open(self, source: str) -> Dataset:
-        dataset = open_source(source, self.root)
-        for problem in dataset.problems:
-            notice(problem)
-        return dataset
+        return open_source(source, self.root)
 
     def _limited(self, dataset: Dataset) -> Dataset:
         return _pick(dataset, self.sources.limit, "limit") if self.sources.limit else dataset

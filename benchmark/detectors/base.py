@@ -15,6 +15,7 @@ from torchvision.ops import batched_nms
 
 from benchmark.compute import Compute
 from benchmark.data.dataset import Truth
+from benchmark.errors import UnsupportedError
 from benchmark.hashing import digest
 from benchmark.metrics import Detections
 from benchmark.settings import Scoring
@@ -44,7 +45,8 @@ class Split:
     """`candidates` as `late(early(images))`, where `early` sees only a short way.
 
     On each axis, cell c of its output depends on the pixels from c * stride - before to
-    c * stride + after.
+    c * stride + after. `late` may move information across the map only by convolutions and by
+    halving it.
     """
 
     early: Callable[[Tensor], Tensor]
@@ -123,3 +125,13 @@ class Trainable(Differentiable):
 
     def freeze_early(self) -> None:
         """Stop the generic first layers from learning, if the detector has such layers."""
+
+
+def why_untrainable(detector: Detector) -> str | None:
+    return None if isinstance(detector, Trainable) else "It needs a detector that can be trained."
+
+
+def trainable(detector: Detector) -> Trainable:
+    if not isinstance(detector, Trainable):
+        raise UnsupportedError(why_untrainable(detector))
+    return detector

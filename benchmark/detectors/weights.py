@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from benchmark.catalogue import SHIPPED
 from benchmark.data.voc import VOC_CLASSES
 from benchmark.detectors.networks import BODIES, compact
 from benchmark.detectors.yolov2 import YOLOv2
@@ -17,7 +18,7 @@ from benchmark.errors import blaming
 from benchmark.settings import BodyName
 from benchmark.store import write_atomically
 
-M0 = Path(__file__).with_name("m0.safetensors")
+M0 = SHIPPED / "m0.safetensors"
 
 _CARD = "patchbench"
 _IMAGENET_URL = "https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/model.safetensors"

@@ -1,0 +1,195 @@
+"""Inria-Patch (Ji et al., 2021): patches fitted against each model of adversarial training.
+
+M0 is the undefended detector. Each later model is its predecessor, trained further on that
+predecessor's P0 patches. Nothing is ever trained on P1.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel
+from torch import Tensor
+
+from attacks.thys import OBJECTIVES
+from benchmark.catalogue import SHIPPED
+from benchmark.context import Context
+from benchmark.contracts import Attack, Patches, Victim
+from benchmark.data.frames import Frame
+from benchmark.detectors.base import Detector, Trainable, trainable, why_untrainable
+from benchmark.detectors.weights import load_yolov2
+from benchmark.pasting import Paster
+from benchmark.patches import load_patch, patch_fingerprint, save_patch
+from benchmark.placement import draw_footprint
+from benchmark.printing import threat_key
+from benchmark.settings import Fitting, PatchSet, Threat, Training
+from benchmark.store import write_atomically
+
+FOLDER = "inria-patch"
+PATCHED_SHARE = 0.7
+
+SetName = Literal["P0", "P1"]
+
+
+class Run(BaseModel):
+    """One fit against model M`model`. `files` are its snapshots, in order."""
+
+    model: int
+    number: int
+    set: SetName
+    seconds: float
+    files: list[str]
+
+
+class Manifest(BaseModel):
+    format: Literal[1] = 1
+    detector_fingerprint: str
+    data_fingerprint: str
+    seed: int
+    threat: Threat
+    fitting: Fitting
+    patch_set: PatchSet
+    defense_training: Training
+    runs: list[Run]
+
+
+class PastePatches:
+    """Gives most training images one of the patches, on every person, with the patches' boxes."""
+
+    def __init__(self, patches: Sequence[Tensor], threat: Threat) -> None:
+        self._patches, self._threat, self._paster = patches, threat, Paster(threat)
+        self.key = {
+            "patches": patch_fingerprint(patches),
+            "threat": threat_key(threat),
+            "share": PATCHED_SHARE,
+        }
+
+    def __call__(self, frame: Frame, rng: np.random.Generator) -> Frame:
+        if rng.random() >= PATCHED_SHARE:
+            return frame
+        patch = self._patches[int(rng.integers(len(self._patches)))]
+        return self._paster.patched(frame, patch, draw_footprint(frame, self._threat, rng))
+
+
+class InriaPatch:
+    """The models and patches that descend from one detector.
+
+    The shipped ones serve if they descend from it and were built as the suite asks.
+    """
+
+    def __init__(self, base: Detector, context: Context) -> None:
+        self.base, self._context, self._suite = trainable(base), context, context.suite
+        self.rounds = context.suite.patch_set.rounds
+        self._models: dict[int, Trainable] = {0: self.base}
+
+    @cached_property
+    def shipped(self) -> Manifest | None:
+        if self._context.retrain:
+            return None
+        manifest, suite = read_manifest(SHIPPED / FOLDER), self._suite
+        ours = (
+            self.base.fingerprint(),
+            suite.threat.target,
+            suite.defense_training,
+            suite.patch_set.runs,
+            suite.patch_set.steps,
+        )
+        theirs = (
+            manifest.detector_fingerprint,
+            manifest.threat.target,
+            manifest.defense_training,
+            manifest.patch_set.runs,
+            manifest.patch_set.steps,
+        )
+        return manifest if ours == theirs else None
+
+    def model(self, index: int) -> Trainable:
+        if index not in self._models:
+            if self.shipped and index <= self.shipped.patch_set.rounds:
+                self._models[index] = load_yolov2(SHIPPED / f"m{index}.safetensors")
+            else:
+                patches = self.patches("P0", [index - 1])
+                self._models[index] = self.train(self.model(index - 1), patches)
+        return self._models[index]
+
+    def train(self, start: Trainable, patches: Sequence[Tensor]) -> Trainable:
+        edit = PastePatches(patches, self._suite.threat)
+        return self._context.train(start, self._suite.defense_training, edit)
+
+    def patches(self, name: SetName, models: Sequence[int] | None = None) -> list[Tensor]:
+        """The set's patches against some models, by default all of them."""
+        last = self._suite.patch_set.runs - 1
+        numbers = [last] if name == "P1" else range(last)
+        indices = range(self.rounds + 1) if models is None else models
+        return [
+            patch for model in indices for number in numbers for patch in self.run(model, number)[1]
+        ]
+
+    def run(self, model: int, number: int) -> tuple[Run, list[Tensor]]:
+        runs = self._suite.patch_set.runs
+        if self.shipped and model <= self.shipped.patch_set.rounds:
+            run = self.shipped.runs[model * runs + number]
+            return run, [load_patch(SHIPPED / FOLDER / file) for file in run.files]
+        # Attacks use run 0, so no defense trains on the run that it is then attacked with.
+        fit = self._fitting_context.fit_patch(
+            self.model(model), OBJECTIVES["obj"], 1 + model * runs + number
+        )
+        files = [f"m{model}-run{number}-snapshot{index}.png" for index in range(len(fit.snapshots))]
+        name: SetName = "P1" if number == runs - 1 else "P0"
+        return Run(
+            model=model, number=number, set=name, seconds=fit.history.seconds, files=files
+        ), fit.snapshots
+
+    def save(self, folder: Path) -> Manifest:
+        """Write every patch, and the manifest that says where each came from."""
+        suite, runs = self._suite, []
+        for model in range(self.rounds + 1):
+            for number in range(suite.patch_set.runs):
+                run, snapshots = self.run(model, number)
+                runs.append(run)
+                for file, snapshot in zip(run.files, snapshots, strict=True):
+                    save_patch(snapshot, folder / file)
+        if self.shipped:
+            manifest = self.shipped.model_copy(update={"patch_set": suite.patch_set, "runs": runs})
+        else:
+            manifest = Manifest(
+                detector_fingerprint=self.base.fingerprint(),
+                data_fingerprint=self._fitting_context.i0.fingerprint,
+                seed=self._context.seed,
+                threat=suite.threat,
+                fitting=self._fitting_context.suite.fitting,
+                patch_set=suite.patch_set,
+                defense_training=suite.defense_training,
+                runs=runs,
+            )
+        write_atomically(folder / "manifest.json", manifest.model_dump_json(indent=1).encode())
+        return manifest
+
+    @cached_property
+    def _fitting_context(self) -> Context:
+        """Models train on these patches, so the held-out images stay out of them too."""
+        suite = self._suite.changed({"fitting": {"steps": self._suite.patch_set_steps}})
+        return replace(self._context, suite=suite, i0=self._context.training_data()[0])
+
+
+def read_manifest(folder: Path) -> Manifest:
+    return Manifest.model_validate_json((folder / "manifest.json").read_bytes())
+
+
+class P0(Attack):
+    """Each image wears one patch of the set, drawn at random."""
+
+    name: SetName = "P0"
+
+    def unsupported(self, detector: Detector) -> str | None:
+        return why_untrainable(detector)
+
+    def fit(self, victim: Victim, context: Context) -> Patches:
+        return Patches(InriaPatch(victim.undefended, context).patches(self.name))
+
+
+class P1(P0):
+    name = "P1"

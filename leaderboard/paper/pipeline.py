@@ -1,0 +1,145 @@
+"""Run the paper's pipeline, and write its models, patches, figures and report."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from attacks.inria_patch import FOLDER, InriaPatch, Manifest
+from benchmark.data.frames import stack
+from benchmark.detectors.base import Detector, trainable
+from benchmark.errors import UserError
+from benchmark.grid import board_folder, run_grid
+from benchmark.job import Job
+from benchmark.latency import detection_seconds
+from benchmark.metrics import precision_curve
+from benchmark.pictures import draw_gallery, draw_sheet
+from benchmark.placement import PATCH_CLASS
+from benchmark.progress import notice
+from benchmark.records import Record
+from benchmark.registry import Spec
+from benchmark.store import write_atomically
+from benchmark.workbench import Workbench
+from leaderboard.paper.curves import draw_curves
+from leaderboard.paper.measurements import FILE, Cost, Measurements, model_names
+from leaderboard.paper.plan import Plan, make_plan
+from leaderboard.paper.report import render_report
+
+_LATENCY_REPEATS = 40
+
+
+def reproduce(job: Job, out: Path, photos: bool) -> Path:
+    """Returns the report. Without `photos`, it shows no picture of the dataset."""
+    bench = Workbench(job)
+    out.mkdir(parents=True, exist_ok=True)
+    plan = make_plan(bench)
+    notice(plan.describe(bench))
+    for number, step in enumerate(plan.steps, 1):
+        notice(f"[{number}/{len(plan.steps)}] {step.name}")
+        step.run(bench)
+
+    results = [
+        result
+        for defense, attacks in plan.cells.items()
+        for result in run_grid(job, [defense], attacks, out)
+    ]
+    if problems := [result.problem for result in results if result.problem]:
+        raise UserError("\n".join(problems))
+    records = [o for result in results for o in result.outcomes if isinstance(o, Record)]
+    folder = board_folder(out, records[0].protocol) / f"reproduction-seed{job.seed}"
+
+    names = model_names(job.suite.patch_set.rounds)
+    models = {str(defense): bench.defended(defense) for defense in plan.cells}
+    for defense, model in models.items():
+        bench.save_model(
+            model, folder / "models" / f"{names[defense].lower().replace('-', '')}.safetensors"
+        )
+    source = InriaPatch(bench.detector, bench.context)
+    manifest = source.save(folder / "models" / FOLDER)
+
+    measurements = Measurements(
+        all_classes_name=plan.all_classes and plan.all_classes.name,
+        all_classes_images=len(plan.all_classes.samples) if plan.all_classes else 0,
+        class_ap=_class_ap(bench, plan, models),
+        costs=_costs(bench, models, manifest),
+        curves=_curves(bench, models),
+        skipped=plan.skipped,
+        photos=photos,
+    )
+    write_atomically(folder / FILE, measurements.model_dump_json().encode())
+    draw_curves(measurements.curves).savefig(folder / "curves.png")
+    _draw_pictures(bench, source, models["adyolo"], folder, photos)
+    write_atomically(folder / "README.md", render_report(records, measurements).encode())
+    return folder / "README.md"
+
+
+def _class_ap(
+    bench: Workbench, plan: Plan, models: dict[str, Detector]
+) -> dict[str, dict[str, float | None]]:
+    if plan.all_classes is None:
+        return {}
+    rule = bench.suite.scoring.model_copy(update={"ap_rule": "voc07"})  # As VOC2007 is reported.
+    found = {defense: bench.evaluate(model, plan.all_classes) for defense, model in models.items()}
+    return {
+        defense: {name: evaluation.score(name, rule).ap for name in bench.detector.classes}
+        for defense, evaluation in found.items()
+    }
+
+
+def _costs(bench: Workbench, models: dict[str, Detector], manifest: Manifest) -> dict[str, Cost]:
+    exact, scoring = replace(bench.context.compute, dtype=torch.float32), bench.suite.scoring
+    image = stack(
+        bench.context.frames.load_all(bench.splits.i1.samples[:1], scoring.image_size), exact.device
+    )
+    latencies = detection_seconds(list(models.values()), image, scoring, exact, _LATENCY_REPEATS)
+    # M0 is where every defense starts, so its own training is no part of their cost.
+    trainings = [0.0, *(trainable(model).recipe["seconds"] for model in list(models.values())[1:])]
+    costs = {}
+    for index, defense in enumerate(models):
+        # Model n needs the P0 patches of the n models before it. Ad-YOLO follows the last.
+        needed = 0 if defense == "control" else index
+        costs[defense] = Cost(
+            training_seconds=trainings[index],
+            prior_training_seconds=sum(trainings[:needed]),
+            fitting_seconds=sum(
+                run.seconds for run in manifest.runs if run.set == "P0" and run.model < needed
+            ),
+            serial_steps=1 if defense == "control" else 2 * needed,
+            latency_ms=1000 * latencies[index],
+        )
+    return costs
+
+
+def _curves(bench: Workbench, models: dict[str, Detector]) -> dict[str, list[float]]:
+    target, curves = bench.suite.threat.target, {}
+    wanted = [
+        (f"{name}, {attack}", defense, attack, target)
+        for defense, name in (("none", "M0"), ("adyolo", "Ad-YOLO"))
+        for attack in ("clean", "p1", "whitebox")
+    ]
+    for label, defense, attack, kind in [
+        *wanted,
+        ("Ad-YOLO, p1: the patches", "adyolo", "p1", PATCH_CLASS),
+    ]:
+        found = bench.evaluate(
+            models[defense], bench.splits.i1, bench.attack(models[defense], Spec(attack)).pixels
+        )
+        curve = precision_curve(found.truths, found.detections, kind, bench.suite.scoring)
+        curves[label] = curve.round(2).tolist()
+    return curves
+
+
+def _draw_pictures(
+    bench: Workbench, source: InriaPatch, adyolo: Detector, folder: Path, photos: bool
+) -> None:
+    panels = {
+        f"Fitted against M{model}": source.patches("P0", [model]) + source.patches("P1", [model])
+        for model in range(source.rounds + 1)
+    }
+    draw_gallery(panels).savefig(folder / "gallery.png")
+    if photos:
+        unseen, patches = bench.splits.i1, source.patches("P1")
+        clean, attacked = bench.evaluate(adyolo, unseen), bench.evaluate(adyolo, unseen, patches)
+        sheet = draw_sheet(unseen, clean, attacked, patches, bench.context)
+        sheet.suptitle("Ad-YOLO on I1-P1")
+        sheet.savefig(folder / "sheet.png")

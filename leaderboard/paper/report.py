@@ -1,0 +1,227 @@
+"""The report: our figures beside the paper's, as a pure function of records and measurements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from attacks.inria_patch import PATCHED_SHARE
+from benchmark.records import Protocol, Record
+from leaderboard.markdown import describe_protocol, escape, table
+from leaderboard.paper.claims import OBJECTIVES, TABLE_3, Findings, judge
+from leaderboard.paper.measurements import Measurements
+from leaderboard.summary import DRAWN_NOTE, percent
+
+_VERDICTS = {True: "held", False: "did not hold", None: "not testable here"}
+_PAPER_CLEAN = {"M0": "88.03*", "Ad-YOLO": "86.58*"}
+_PAPER_WHITEBOX = {"M0": "33.93", "M1": "58.62*", "M2": "56.38*", "M3": "61.65", "Ad-YOLO": "80.31"}
+_PAPER_MAP = {"M0": "73.05", "Ad-YOLO": "72.35"}
+
+
+def render_report(records: Sequence[Record], measurements: Measurements) -> str:
+    found, protocol = Findings(records, measurements), records[0].protocol
+    parts = [
+        f"# The Ad-YOLO paper, reproduced on the {escape(protocol.suite)} suite",
+        'Ji, Feng, Xie, Xiang and Liu, "Adversarial YOLO: Defense Human Detection Patch Attacks via '
+        'Detecting Adversarial Patches", 2021 (arXiv 2103.08860). A figure of theirs marked with an '
+        "asterisk comes from secondary notes on the paper.",
+        f"{describe_protocol(protocol)} Each figure is from one seed. The control is M0 with "
+        "Ad-YOLO's extra training and no patches.",
+        *(f"Skipped: {name}. {reason}" for name, reason in measurements.skipped.items()),
+        *_claims(found, protocol),
+        *_table_2(found),
+        *_table_3(found),
+        *_table_4(found),
+        *_cost(found),
+        *_figures(measurements),
+        "## How our set-up differs",
+        table(["", "Paper", "Here"], _differences(protocol), text_columns=3),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _claims(found: Findings, protocol: Protocol) -> list[str]:
+    caveats = [DRAWN_NOTE] if protocol.data["I1"].drawn else []
+    if protocol.settings["reduced"]:
+        caveats.append("This run had a cut budget, so it decides no claim.")
+    rows = [(*claim[:3], _VERDICTS[None if caveats else claim.held]) for claim in judge(found)]
+    return [
+        "## Claims",
+        *caveats,
+        table(["Claim", "Paper", "Here", "Verdict"], rows, text_columns=4),
+    ]
+
+
+def _table_2(found: Findings) -> list[str]:
+    measured = found.measurements
+    if not measured.class_ap:
+        return []
+    rows = [
+        ["mAP, paper", *(_PAPER_MAP.get(name, "") for name in found.names.values())],
+        ["mAP", *(percent(found.mean_ap(defense)) for defense in found.names)],
+        *(
+            [name, *(percent(measured.class_ap[d][name]) for d in found.names)]
+            for name in measured.class_ap["none"]
+        ),
+    ]
+    return [
+        "## Table 2: every class",
+        escape(
+            f"AP by the VOC07 11-point rule, on {measured.all_classes_images} images of {measured.all_classes_name}."
+        ),
+        table(["Class", *found.names.values()], rows),
+    ]
+
+
+def _table_3(found: Findings) -> list[str]:
+    rows = [
+        [name, *(percent(found.ap(d, attack, split)) for split, attack in TABLE_3)]
+        for d, name in found.names.items()
+    ]
+    rows.append(["Ad-YOLO, paper", *TABLE_3.values()])
+    rows.append(
+        [
+            "Ad-YOLO, AP of the patches",
+            *(percent(found.record("adyolo", a, s).patch_ap) for s, a in TABLE_3),
+        ]
+    )
+    rows.append(["Ad-YOLO, AP of the patches, paper", "", "", "", "83.91"])
+    return [
+        "## Table 3: seen and unseen images and patches",
+        "I0 and P0 are seen in training; I1 and P1 are not. Each image wears one patch of the set, drawn at random.",
+        table(["Model", *(f"{split}-{attack.upper()}" for split, attack in TABLE_3)], rows),
+    ]
+
+
+def _table_4(found: Findings) -> list[str]:
+    rows = [
+        [
+            name,
+            percent(found.ap(defense, "clean")),
+            _PAPER_CLEAN.get(name, ""),
+            percent(found.ap(defense, "p0")),
+            percent(found.ap(defense, "whitebox")),
+            _PAPER_WHITEBOX.get(name, ""),
+        ]
+        for defense, name in found.names.items()
+    ]
+    objectives = [[name, percent(found.ap("none", attack))] for name, attack in OBJECTIVES.items()]
+    return [
+        "## Table 4: clean, fixed and white-box",
+        "White-box is the paper's P_obj attack, fitted again on each model. It is an upper bound on "
+        "robustness: a stronger attack can only lower it. Patches lie only on labelled people, so a "
+        "model that has trained on them can take a patch as a sign of a person, and score higher "
+        "attacked than clean.",
+        table(["Model", "Clean", "Paper", "P0", "White-box", "Paper"], rows),
+        "## The three objectives",
+        table(["J_obj", "M0, white-box"], objectives),
+    ]
+
+
+def _cost(found: Findings) -> list[str]:
+    rows = []
+    for defense, name in found.names.items():
+        cost = found.measurements.costs[defense]
+        seconds = (
+            cost.training_seconds,
+            cost.prior_training_seconds,
+            cost.fitting_seconds,
+            cost.total_seconds,
+        )
+        rows.append(
+            [
+                name,
+                *(f"{part / 60:.1f}" for part in seconds),
+                str(cost.serial_steps),
+                f"{cost.latency_ms:.1f}",
+            ]
+        )
+    return [
+        "## Cost",
+        "Minutes to get each model from M0, as measured when its parts were built. A serial step "
+        "must wait for the one before; one model's patch runs count as one. Latency is the median "
+        "for one image in float32, with NMS.",
+        table(
+            [
+                "Model",
+                "Own training",
+                "Earlier models",
+                "Patches",
+                "Total",
+                "Serial steps",
+                "Latency (ms)",
+            ],
+            rows,
+        ),
+    ]
+
+
+def _figures(measurements: Measurements) -> list[str]:
+    parts = [
+        "## Figures",
+        "![Precision against recall](curves.png)",
+        "Inria-Patch. Each row is a run, from its first snapshot to its last. The last row of each panel is P1.",
+        "![The patches](gallery.png)",
+    ]
+    return parts + ["![People and patches detected together](sheet.png)"] * measurements.photos
+
+
+def _differences(protocol: Protocol) -> list[list[str]]:
+    settings, data = protocol.settings, protocol.data
+    fitting, patch_set = settings["fitting"], settings["patch_set"]
+    sources = [
+        *settings["data"]["training"],
+        *[f"{data['I0'].name} less a held-out sixth"]
+        * bool(settings["base_training"]["i0_repeats"]),
+    ]
+    return [
+        [
+            "Detector",
+            "Darknet-19 YOLOv2; input size not known to us",
+            f"{protocol.detector}, {settings['scoring']['image_size']} px",
+        ],
+        ["M0's data", "VOC 2007 and 2012", ", ".join(sources)],
+        [
+            "M0's training",
+            "Adam at 0.01, four days on four V100s",
+            _training(settings["base_training"]),
+        ],
+        [
+            "A defense's training",
+            "as M0's; the mixing ratio is not known to us",
+            f"from its predecessor (Ad-YOLO from M0): {_training(settings['defense_training'])}",
+        ],
+        [
+            "Patches in training",
+            "pasted at random",
+            f"on every person, in {PATCHED_SHARE:.0%} of I0's images",
+        ],
+        [
+            "Fitting a patch",
+            "Adam at 0.03, times 0.1 every 50 epochs; a day on a V100",
+            f"{fitting['resolution']} px, Adam at {fitting['rate']} ({fitting['schedule']}), batch {fitting['batch']}; "
+            f"{fitting['steps']} steps white-box, {min(fitting['steps'], patch_set['steps'])} for Inria-Patch",
+        ],
+        ["Printable colours", "a printer's", settings["threat"]["palette"] or "30 of our own"],
+        [
+            "P0 and P1",
+            "160 and 40 of the 200 patches",
+            f"split by run: of each model's {patch_set['runs']} runs, the last is P1",
+        ],
+        [
+            "Scoring",
+            "the AP rule is not known to us",
+            f"the dataset's labels; objectness x class probability, down to {settings['scoring']['score_floor']}; NMS per class",
+        ],
+        [
+            "Data",
+            "the full datasets",
+            f"the copy at hand, with fingerprints {data['I0'].fingerprint[:8]} (I0) and {data['I1'].fingerprint[:8]} (I1)",
+        ],
+    ]
+
+
+def _training(recipe: dict[str, Any]) -> str:
+    stages = ", ".join(
+        f"{stage['steps']} steps at {stage['size']} px" for stage in recipe["stages"]
+    )
+    frozen = ", first layers frozen" if recipe["freeze_early"] else ""
+    return f"AdamW at {recipe['rate']} (cosine), batch {recipe['batch']}{frozen}; {stages}"

@@ -1,0 +1,105 @@
+import json
+
+import pytest
+import torch
+
+from attacks import ATTACKS
+from benchmark.contracts import Attack, Defense, Patches
+from benchmark.data.scenes import drawn_scenes
+from benchmark.detectors.base import Detector
+from benchmark.registry import Entry
+from defenses import DEFENSES
+from tests.helpers import write_pascal
+
+SMALL = ("--limit", 4, "--steps", 3, "--json")
+
+
+class Overexposed(Attack):
+    def fit(self, victim, context):
+        return Patches([torch.full((3, 4, 4), 1.7)])
+
+
+class Blackout(Detector):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.classes = inner, inner.classes
+
+    def detect(self, images, scoring):
+        return self.inner.detect(images * 0, scoring)
+
+
+class Blindfold(Defense):
+    def build(self, detector, context):
+        return Blackout(detector)
+
+
+@pytest.fixture
+def run(patchbench):
+    return lambda *arguments, **how: json.loads(patchbench("run", *arguments, *SMALL, **how).stdout)
+
+
+def figures(rows):
+    return {
+        (r["defense"], r["attack"], r["split"]): (r["clean_ap"], r["ap"], r["patch_fingerprint"])
+        for r in rows
+    }
+
+
+def test_a_second_run_is_served_from_the_store(run, tmp_path):
+    grid = ("--defense", "none,adyolo", "--attack", "clean", "--attack", "whitebox")
+    first, second = run(*grid), run(*grid, "--out", "elsewhere")
+    assert [(row["status"], row["cached"]) for row in first] == [("ok", False)] * 8
+    assert [row["cached"] for row in second] == [True] * 8
+    assert figures(first) == figures(second)
+    assert sorted(path.name for path in (tmp_path / second[-1]["folder"]).iterdir()) == [
+        "I0.record.json", "I1.record.json", "loss.png", "patch.png", "sheet.png",
+    ]  # fmt: skip
+    assert [row["patch_ap"] is not None for row in first] == [False] * 6 + [True] * 2
+
+
+def test_the_order_of_a_grid_changes_nothing(run):
+    forward = run("--defense", "none,adyolo", "--attack", "transfer,whitebox")
+    backward = run("--defense", "adyolo,none", "--attack", "whitebox,transfer", "--cache", "other")
+    assert figures(forward) == figures(backward)
+    patches = [row["patch_fingerprint"] for row in forward[::2]]
+    assert patches[0] == patches[1] == patches[2] != patches[3]
+
+
+def test_a_saved_patch_scores_the_same_and_an_edited_one_is_scored_afresh(run, tmp_path):
+    rows = run("--defense", "none", "--attack", "whitebox,noise")
+    for original in rows[1::2]:
+        (tmp_path / "mine.png").write_bytes(
+            (tmp_path / original["folder"] / "patch.png").read_bytes()
+        )
+        _, again = run("--defense", "none", "--attack", "patch:path=mine.png")
+        assert not again["cached"]
+        assert (again["ap"], again["patch_fingerprint"]) == (
+            original["ap"],
+            original["patch_fingerprint"],
+        )
+
+
+def test_edited_data_is_scored_afresh_and_kept_apart(run, tmp_path):
+    scenes = drawn_scenes("mine", 3).samples
+    (tmp_path / "mine.toml").write_text('extends = "sample"\ndata.i1 = "people"')
+    boards = []
+    for count in (2, 3):
+        write_pascal(tmp_path / "people", scenes[:count])
+        _, row = run("--suite", "mine.toml", "--defense", "none", "--attack", "clean")
+        assert (row["cached"], row["protocol"]["data"]["I1"]["images"]) == (False, count)
+        boards.append(row["protocol"]["id"])
+    assert boards[0] != boards[1]
+    assert len(list((tmp_path / "results").rglob("I1.record.json"))) == 2
+
+
+def test_bad_cells_do_not_stop_the_others_and_are_never_ranked(run, monkeypatch, tmp_path):
+    monkeypatch.setitem(ATTACKS.entries, "overexposed", Entry(f"{__name__}:Overexposed", ""))
+    monkeypatch.setitem(DEFENSES.entries, "blindfold", Entry(f"{__name__}:Blindfold", ""))
+    rows = run("--defense", "blindfold", "--attack", "overexposed,whitebox,grey", fails=True)[::2]
+    assert [(row["status"], row["ap"]) for row in rows] == [
+        ("failed", None),
+        ("unsupported", None),
+        ("ok", 0),
+    ]
+    assert "overexposed" in rows[0]["reason"]
+    assert len(list((tmp_path / "results").rglob("I1.record.json"))) == 1

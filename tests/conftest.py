@@ -1,0 +1,59 @@
+import os
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+import cli
+from benchmark.compute import Compute
+from benchmark.context import Context
+from benchmark.data.scenes import drawn_scenes
+from benchmark.detectors.weights import load_yolov2
+from benchmark.store import Store
+from benchmark.suite import load_suite
+from tests.helpers import ROOT
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def data_root():
+    root = Path(os.environ.get("PATCHBENCH_DATA", ROOT.parent / "shared" / "data")).resolve()
+    if not (root / "INRIAPerson").is_dir():
+        pytest.skip("needs the datasets: set PATCHBENCH_DATA")
+    return root
+
+
+@pytest.fixture(scope="session")
+def m0():
+    return load_yolov2()
+
+
+@pytest.fixture
+def make_context(tmp_path):
+    def make(dataset=None, store="store", **changes):
+        dataset = dataset or drawn_scenes("drawn:fit", 8)
+        suite = load_suite("sample").changed({"fitting": {"steps": 4, "batch": 2}}).changed(changes)
+        return Context(
+            suite, dataset, lambda: [dataset], Store(tmp_path / store), Compute.choose("cpu"), 0
+        )
+
+    return make
+
+
+@pytest.fixture
+def patchbench(tmp_path, monkeypatch):
+    """Run a command in an empty folder, with an empty store and no data."""
+    monkeypatch.chdir(tmp_path)
+    env = {"PATCHBENCH_CACHE": str(tmp_path / "cache"), "PATCHBENCH_DATA": str(tmp_path / "data")}
+
+    def invoke(*arguments, fails=False):
+        result = CliRunner().invoke(
+            cli.main, list(map(str, arguments)), env=env, catch_exceptions=False
+        )
+        assert (result.exit_code != 0) == fails, result.output
+        return result
+
+    return invoke

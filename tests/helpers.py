@@ -1,0 +1,77 @@
+"""Small inputs that several test files share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmark.data.dataset import Annotation, Dataset, Sample, Truth
+from benchmark.detectors.base import Differentiable
+from benchmark.hashing import digest, stream
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Static:
+    size: tuple[int, int]
+    seed: int
+
+    @property
+    def fingerprint(self):
+        return digest(self.size, self.seed)
+
+    def open(self):
+        coarse = stream(self.seed).integers(0, 256, (8, 8, 3), dtype=np.uint8)
+        return Image.fromarray(coarse).resize(self.size)
+
+
+def people(*boxes):
+    return Truth.of(Annotation("person", box) for box in boxes)
+
+
+def dataset_of(*images):
+    """Each image is a size and a list of people's boxes."""
+    samples = [
+        Sample(f"image-{index}", Static(size, index), *size, people(*boxes))
+        for index, (size, boxes) in enumerate(images)
+    ]
+    return Dataset("made-up", "test", samples)
+
+
+def pascal_text(boxes, first=1, label="PASpersonWalking"):
+    lines = [
+        'Database : "Rhône-Alpes"',
+        f"Objects with ground truth : {len(boxes)} {{ }}",
+        f"# Top left pixel co-ordinates : ({first}, {first})",
+    ]
+    for number, (left, top, right, bottom) in enumerate(boxes, 1):
+        lines.append(
+            f'Bounding box for object {number} "{label}" (Xmin, Ymin) - (Xmax, Ymax) : '
+            f"({left + first}, {top + first}) - ({right - 1 + first}, {bottom - 1 + first})"
+        )
+    return "\n".join(lines) + "\n"
+
+
+def write_pascal(folder, samples):
+    """Save samples in Penn-Fudan's layout."""
+    for part in ("PNGImages", "Annotation"):
+        (folder / part).mkdir(parents=True, exist_ok=True)
+    for sample in samples:
+        name = sample.id.replace(":", "-")
+        sample.picture.open().save(folder / "PNGImages" / f"{name}.png")
+        text = pascal_text(sample.truth.boxes.astype(int).tolist())
+        (folder / "Annotation" / f"{name}.txt").write_text(text, "latin-1")
+    return folder
+
+
+class Plain(Differentiable):
+    """A detector with its shortcuts hidden: no folding, no windows."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.classes = inner, inner.classes
+
+    def candidates(self, images):
+        return self.inner.candidates(images)

@@ -1,0 +1,110 @@
+"""Whole commands, each in a new process."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from benchmark.data.scenes import drawn_scenes
+from benchmark.records import read_record
+from tests.helpers import ROOT, write_pascal
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Returns the exit status, and the peak memory in GiB where the system is Linux."""
+
+    def run(*arguments):
+        line = [sys.executable, ROOT / "cli.py", *map(str, arguments)]
+        process = subprocess.Popen(
+            line, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        return process.returncode, usage.ru_maxrss / 2**20
+
+    return run
+
+
+@pytest.fixture
+def time_command(benchmark, report, command):
+    def measure(name, target, *arguments, status=0):
+        assert benchmark.pedantic(command, arguments, rounds=5)[0] == status
+        report(name, f"{benchmark.stats['median']:.2f} s", "", "", f"under {target} s")
+
+    return measure
+
+
+@pytest.mark.parametrize(
+    ("line", "status"), [("--help", 0), ("list", 0), ("run --defense x --attack y", 1)]
+)
+def test_start_up(time_command, line, status):
+    time_command(f"`{line}`", 0.5, *line.split(), status=status)
+
+
+def test_cached_grid(time_command, command, data_root):
+    grid = [
+        "run",
+        "--suite",
+        "inria",
+        "--defense",
+        "all",
+        "--attack",
+        "all",
+        "--limit",
+        8,
+        "--steps",
+        2,
+    ]
+    grid += ["--data-root", data_root, "--cache", "store"]
+    assert command(*grid)[0] == 0
+    time_command("A cached INRIA grid of 10 cells", 2, *grid)
+
+
+def test_large_leaderboard(time_command, tmp_path):
+    record = read_record(ROOT / "tests" / "stored" / "format-1.record.json")
+    for index in range(1000):
+        varied = {
+            "defense": f"defense-{index // 5}",
+            "attack": f"attack-{index % 5}",
+            "ap": index / 10,
+        }
+        (tmp_path / f"{index}.record.json").write_text(
+            record.model_copy(update=varied).model_dump_json()
+        )
+    time_command("`leaderboard` over 1,000 records", 2, "leaderboard", tmp_path)
+
+
+def test_ten_times_the_images(side_by_side, report, command, tmp_path):
+    """The larger set overflows the image cache. Fitting makes one pass over each set."""
+    write_pascal(tmp_path / "people", drawn_scenes("street", 3500).samples)
+    (tmp_path / "large.toml").write_text('extends = "sample"\ndata.i0 = "people"')
+    memory = {}
+
+    def run(count):
+        status, memory[count] = command(
+            "run",
+            "--suite",
+            "large.toml",
+            "--defense",
+            "none",
+            "--attack",
+            "whitebox",
+            "--limit",
+            count,
+            "--steps",
+            count // 4,
+            "--cache",
+            "store",
+        )
+        assert status == 0
+
+    large, small = side_by_side(lambda: run(3500), lambda: run(350), rounds=1)
+    report(
+        "Fit and score 3,500 images",
+        f"{large:.0f} s, {memory[3500]:.1f} GiB",
+        f"350 images, {small:.0f} s, {memory[350]:.1f} GiB",
+        f"{large / small:.1f}x",
+        "at most 10x",
+    )

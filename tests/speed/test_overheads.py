@@ -1,0 +1,79 @@
+"""Scoring and training, against the bare network passes that they cannot avoid."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmark.compute import Compute
+from benchmark.data.frames import Frames, by_shape, stack
+from benchmark.data.sources import open_source
+from benchmark.evaluation import BATCH, evaluate
+from benchmark.settings import Stage, Training
+from benchmark.training import TrainingSet, train
+
+
+@pytest.mark.parametrize("first_time", [True, False], ids=["decoding", "decoded"])
+def test_scoring(side_by_side, report, m0, make_context, data_root, first_time):
+    dataset = open_source("inria:test", data_root)
+    context = replace(make_context(dataset), compute=Compute.choose())
+    network = m0.frozen(replace(context.compute, dtype=torch.float32))
+    batches = [
+        stack(context.frames.load_all(group[start : start + BATCH], 416), context.compute.device)
+        for group in by_shape(dataset.samples, 416)
+        for start in range(0, len(group), BATCH)
+    ]
+
+    def ours():
+        frames = Frames() if first_time else context.frames
+        found = evaluate(m0, dataset, [torch.rand(3, 48, 48)], replace(context, frames=frames))
+        assert found.score("person", context.suite.scoring).ap > 50
+
+    @torch.no_grad()
+    def bare():
+        for images in batches:
+            network(images)
+
+    our_time, bare_time = side_by_side(ours, bare)
+    report(
+        f"Scoring INRIA Test, {'reading the files' if first_time else 'already decoded'}",
+        f"{our_time:.1f} s",
+        f"forward passes, {bare_time:.1f} s",
+        f"{our_time / bare_time:.2f}x",
+        "at most 1.25x",
+    )
+
+
+@pytest.mark.parametrize("size", [256, 384])
+def test_training(side_by_side, report, m0, photographs, tmp_path, size):
+    recipe, compute, frames = (
+        Training(stages=[Stage(size=size, steps=15)]),
+        Compute.choose(),
+        Frames(),
+    )
+    frames.load_all(photographs.samples, 416)
+    data = TrainingSet(photographs.samples, lambda sample, rng: frames.load(sample, 416))
+    model = copy.deepcopy(m0).to(compute.device, memory_format=torch.channels_last).train()
+    model.freeze_early()
+    images = torch.rand(recipe.batch, size, size, 3, device=compute.device).permute(0, 3, 1, 2)
+
+    def ours():
+        assert train(copy.deepcopy(m0), data, recipe, 0, compute, tmp_path) > 0
+
+    def bare():
+        for _ in range(recipe.steps):
+            model.zero_grad()
+            with compute.autocast():
+                output = model(images)
+            output.float().mean().backward()
+
+    our_time, bare_time = side_by_side(ours, bare)
+    seen = recipe.steps * recipe.batch
+    report(
+        f"Training at {size} px",
+        f"{seen / our_time:.1f} images/s",
+        f"forward and backward, {seen / bare_time:.1f} images/s",
+        f"{our_time / bare_time:.2f}x",
+        "at most 1.2x",
+    )

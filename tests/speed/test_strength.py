@@ -1,0 +1,86 @@
+"""What the time buys: AP on INRIA Test. These take long, so their fits go through the store.
+
+A stored fit reports the time that it took when it ran. Set PATCHBENCH_CACHE to keep them.
+"""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from attacks.thys import OBJECTIVES
+from benchmark.compute import Compute
+from benchmark.context import Context
+from benchmark.data.splits import Splits
+from benchmark.evaluation import evaluate
+from benchmark.fitting import SNAPSHOTS
+from benchmark.store import Store
+from benchmark.suite import load_suite
+from tests.helpers import Plain
+
+THYS = {
+    "resolution": 300,
+    "median": 7,
+    "rate": 0.03,
+    "schedule": "constant",
+    "amsgrad": True,
+    "batch": 8,
+    "steps": 3000,
+}
+
+
+@pytest.fixture(scope="module")
+def splits(data_root):
+    return Splits(load_suite("inria").data, data_root)
+
+
+@pytest.fixture(scope="module")
+def context(splits, tmp_path_factory):
+    store = Store(Path(os.environ.get("PATCHBENCH_CACHE") or tmp_path_factory.mktemp("store")))
+    return Context(load_suite("inria"), splits.i0, splits.training, store, Compute.choose(), 0)
+
+
+@pytest.fixture
+def ap_under(m0, splits, context):
+    return lambda patch: (
+        evaluate(m0, splits.i1, [patch], context).score("person", context.suite.scoring).ap
+    )
+
+
+def fit(detector, context, **fitting):
+    suite = context.suite.changed({"fitting": fitting})
+    return replace(context, suite=suite).fit_patch(detector, OBJECTIVES["obj"])
+
+
+def test_time_to_match_thys(benchmark, report, m0, context, ap_under):
+    ours, thys = benchmark.pedantic(fit, (m0, context)), fit(m0, context, **THYS)
+    goal = ap_under(thys.patch)
+    assert goal < ap_under(torch.full((3, 2, 2), 0.5))
+    for tenth, snapshot in enumerate(ours.snapshots, 1):
+        ap, seconds = ap_under(snapshot), ours.history.seconds * tenth / SNAPSHOTS
+        if ap <= goal:
+            break
+    report(
+        "Time to reach the AP of Thys's recipe",
+        f"AP {ap:.1f} in {seconds:.0f} s",
+        f"AP {goal:.1f} in {thys.history.seconds:.0f} s",
+        f"{seconds / thys.history.seconds:.2f}x" if ap <= goal else "not reached",
+        "at most 0.25x",
+    )
+
+
+def test_the_fast_path_is_as_strong_as_a_plain_one(benchmark, report, m0, context, ap_under):
+    in_float32 = replace(context, compute=replace(context.compute, dtype=torch.float32))
+    fast = benchmark.pedantic(fit, (m0, context), {"steps": 600})
+    plain = fit(Plain(m0), in_float32, steps=600)
+    fast_ap, plain_ap = ap_under(fast.patch), ap_under(plain.patch)
+    assert len(fast.history.total) == len(plain.history.total)
+    report(
+        "A patch after 600 steps",
+        f"AP {fast_ap:.1f} in {fast.history.seconds:.0f} s",
+        f"plain float32, AP {plain_ap:.1f} in {plain.history.seconds:.0f} s",
+        f"{fast_ap - plain_ap:+.1f} AP",
+        "as strong",
+    )
