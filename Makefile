@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench publish
 
 demo: $(READY)
 	$(BIN)/python cli.py run --defense adyolo --attack whitebox
@@ -18,6 +18,11 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m pytest tests/speed --benchmark-quiet $(ARGS)
+
+publish: $(READY)
+	$(BIN)/python cli.py reproduce --suite inria --no-photos --out leaderboard/results
+	$(BIN)/python cli.py run --suite inria --defense all,control --attack noise,transfer --out leaderboard/results
+	$(BIN)/python cli.py leaderboard leaderboard/results --out leaderboard/results/README.md
 
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

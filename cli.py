@@ -188,8 +188,7 @@ def reproduce(out: Path, photos: bool, **options: Any) -> None:
     job = _job(**options)
     from leaderboard.paper import pipeline
 
-    report = pipeline.reproduce(job, out, photos)
-    click.echo(f"The report is at {report}")
+    click.echo(pipeline.reproduce(job, out, photos))
 
 
 @main.command()
@@ -346,9 +345,8 @@ def export_data(attack: str, split: str, out: Path, **options: Any) -> None:
     from benchmark.patched_dataset import export_coco
 
     dataset = bench.splits.i0 if split == "I0" else bench.splits.i1
-    click.echo(
-        f"Wrote {export_coco(dataset, bench.attack(bench.detector, spec).pixels, bench.context, out)}"
-    )
+    patches = bench.attack(bench.detector, spec).pixels
+    click.echo(f"Wrote {export_coco(dataset, patches, bench.context, out)}")
 
 
 @main.command("list")

@@ -2,7 +2,8 @@
 
 import ctypes
 import platform
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 @dataclass(frozen=True)
 class Compute:
-    """`dtype` is for fitting and training. Scoring is always in float32."""
+    """`dtype` is for fitting and training. Scoring is always `exact`."""
 
     device: torch.device
     dtype: torch.dtype
@@ -30,10 +31,14 @@ class Compute:
         _keep_freed_memory()
         return cls(place, torch.bfloat16 if _has_fast_bfloat16(place) else torch.float32)
 
+    @property
+    def exact(self) -> "Compute":
+        return Compute(self.device, torch.float32)
+
     def autocast(self) -> AbstractContextManager[object]:
-        if self.dtype == torch.float32:
-            return nullcontext()
-        return torch.autocast(self.device.type, self.dtype)
+        if self.dtype != torch.float32:
+            return torch.autocast(self.device.type, self.dtype)
+        return _without_tf32() if self.device.type == "cuda" else nullcontext()
 
     def __str__(self) -> str:
         return f"{self.device.type} {str(self.dtype).removeprefix('torch.')}"
@@ -45,6 +50,17 @@ def upload(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default, cuDNN rounds float32 inputs to a 10-bit mantissa."""
+    convolutions = torch.backends.cudnn.conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
 
 
 def _has_fast_bfloat16(device: torch.device) -> bool:

@@ -86,7 +86,10 @@ class Context:
             "start": start.fingerprint(),
             "training": recipe,
             "image_size": size,
-            "data": {dataset.name: dataset.fingerprint for dataset in datasets},
+            "data": {  # Two folders can have one name.
+                name: "+".join(d.fingerprint for d in datasets if d.name == name)
+                for name in (dataset.name for dataset in datasets)
+            },
             "edit": edit.key if edit else None,
             "seed": self.seed,
             "compute": str(self.compute),

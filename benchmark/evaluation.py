@@ -1,9 +1,10 @@
 """The one scoring loop: paste, detect in float32, and keep the boxes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +26,9 @@ from benchmark.store import write_atomically
 
 VERSION = 1  # Part of all stored detections' key. Raise it when a change alters what is found.
 BATCH = 4
+_DECODED_TOGETHER = 8
+
+T = TypeVar("T")
 
 
 class _Stored(BaseModel):
@@ -80,19 +84,16 @@ def evaluate(
     batch: int = BATCH,
 ) -> Evaluation:
     started = time.perf_counter()
-    frozen = detector.frozen(replace(context.compute, dtype=torch.float32))
-    scoring = context.suite.scoring
-    batches = [
-        group[start : start + batch]
-        for group in by_shape(dataset.samples, scoring.image_size)
-        for start in range(0, len(group), batch)
-    ]
+    exact = context.compute.exact
+    frozen = detector.frozen(exact)
     truths, detections = {}, {}
     label = f"Scoring {dataset.name}, {'patched' if patches else 'clean'}"
-    for samples in track(batches, label, len(batches)):
-        frames = attacked_frames(samples, patches, context)
-        with torch.no_grad():
-            found = frozen.detect(stack(frames, context.compute.device), scoring)
+    batches = _batches(dataset, patches, context, batch)
+    for samples, frames in track(
+        batches, label, len(dataset.samples), size=lambda both: len(both[0])
+    ):
+        with torch.no_grad(), exact.autocast():
+            found = frozen.detect(stack(frames, exact.device), context.suite.scoring)
         for sample, frame, boxes in zip(samples, frames, found, strict=True):
             # A box that runs into the padding is cut back to the photograph.
             _, height, width = frame.pixels.shape
@@ -103,3 +104,17 @@ def evaluate(
         [detections[s] for s in dataset.samples],
         time.perf_counter() - started,
     )
+
+
+def _batches(
+    dataset: Dataset, patches: Sequence[Tensor], context: Context, size: int
+) -> Iterator[tuple[list[Sample], list[Frame]]]:
+    """Several batches are decoded at once, so that no thread waits on one large file."""
+    for group in by_shape(dataset.samples, context.suite.scoring.image_size):
+        for samples in _chunks(group, size * _DECODED_TOGETHER):
+            frames = attacked_frames(samples, patches, context)
+            yield from zip(_chunks(samples, size), _chunks(frames, size), strict=True)
+
+
+def _chunks(items: list[T], size: int) -> list[list[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

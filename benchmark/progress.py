@@ -1,6 +1,6 @@
 """Progress bars and notices. They go to stderr, so that stdout holds results only."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from rich.console import Console
@@ -22,7 +22,13 @@ def notice(message: str) -> None:
     _console.print(message, soft_wrap=True)
 
 
-def track(items: Iterable[T], label: str, total: int, done: int = 0) -> Iterator[T]:
+def track(
+    items: Iterable[T],
+    label: str,
+    total: int,
+    done: int = 0,
+    size: Callable[[T], int] = lambda _: 1,
+) -> Iterator[T]:
     """Yield `items` under a bar with the time left. A log file gets the bar now and then."""
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -38,7 +44,7 @@ def track(items: Iterable[T], label: str, total: int, done: int = 0) -> Iterator
         logged = bar.get_time()
         for item in items:
             yield item
-            bar.advance(task)
+            bar.advance(task, size(item))
             if not _console.is_terminal and bar.get_time() - logged > _LOG_EVERY_SECONDS:
                 logged = bar.get_time()
                 _console.print(bar.get_renderable())

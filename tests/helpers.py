@@ -11,6 +11,11 @@ from benchmark.detectors.base import Differentiable
 from benchmark.hashing import digest, stream
 
 ROOT = Path(__file__).parent.parent
+TINY = {
+    "scoring": {"image_size": 96},
+    "patch_set": {"rounds": 1, "runs": 2, "steps": 2},
+    "defense_training": {"stages": [{"size": 64, "steps": 2}], "batch": 2},
+}
 
 
 @dataclass(frozen=True)

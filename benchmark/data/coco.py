@@ -88,33 +88,41 @@ def read_detections(path: Path, dataset: Dataset) -> list[Detections]:
     """A COCO results list, as one `Detections` per sample.
 
     Where the dataset has no ids of its own, `image_id` is the file's stem and `category_id` is
-    the class's name.
+    the class's name. Any one number will do if the dataset has only one class.
     """
     with blaming(path):
         rows = TypeAdapter(list[_Detection]).validate_json(path.read_text("utf-8-sig"))
     ids = {sample.id: sample.id for sample in dataset.samples}
     # VOC's 000007 is written as the number 7 by most tools.
     ids = {str(int(name)): name for name in ids if name.isdecimal()} | ids
+    categories = dataset.categories or _only_class(dataset, rows)
     found: dict[str, list[tuple[Box, float, str]]] = defaultdict(list)
     for index, row in enumerate(rows):
         place = f"{path}: detection {index}"
         if min(row.bbox[2:]) < 0:
             raise UserError(f"{place}: bbox must be [x, y, width, height], not {list(row.bbox)}.")
         image = _look_up(ids, row.image_id, place, "image_id")
-        found[image].append((row.box, row.score, _label(row.category_id, dataset, place)))
+        found[image].append((row.box, row.score, _label(row.category_id, categories, place)))
     return [Detections.of(found[sample.id]) for sample in dataset.samples]
 
 
-def _label(category: _Id, dataset: Dataset, place: str) -> str:
+def _only_class(dataset: Dataset, rows: list[_Detection]) -> dict[str, str]:
+    names = {str(label) for sample in dataset.samples for label in sample.truth.labels}
+    numbers = {str(row.category_id) for row in rows}
+    unambiguous = len(names) == len(numbers) == 1 and min(numbers).isdecimal()
+    return {numbers.pop(): names.pop()} if unambiguous else {}
+
+
+def _label(category: _Id, categories: Mapping[str, str], place: str) -> str:
     key = str(category)
-    if key in dataset.categories:
-        return dataset.categories[key]
+    if key in categories:
+        return categories[key]
     if not key.isdecimal():
         return class_name(key)
-    if dataset.categories:
-        return _look_up(dataset.categories, category, place, "category_id")
+    if categories:
+        return _look_up(categories, category, place, "category_id")
     raise UserError(
-        f"{place}: {dataset.name} has no class numbers, so category_id {key} is ambiguous. "
+        f"{place}: the dataset has no class numbers, so category_id {key} is ambiguous. "
         'Write the class\'s name there, such as "person".'
     )
 

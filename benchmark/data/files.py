@@ -38,21 +38,24 @@ class ImageFile:
 
     def open(self) -> Image.Image:
         with blaming(self.path, Image.DecompressionBombError), Image.open(self.path) as image:
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return upright.convert("RGB")
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
+                return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+            return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def files_by_stem(folder: Path, suffixes: set[str]) -> dict[str, Path]:
     """Hidden files are passed over: macOS leaves a `._` twin beside each real one."""
     with blaming(folder):
         paths = sorted(folder.iterdir(), key=lambda path: path.name)
-    return {
-        path.stem: path
-        for path in paths
-        if path.suffix.lower() in suffixes and not path.name.startswith(".")
-    }
+    found: dict[str, Path] = {}
+    for path in paths:
+        if path.suffix.lower() in suffixes and not path.name.startswith("."):
+            if path.stem in found:
+                raise UserError(f"{path} and {found[path.stem].name} share a name. Keep one.")
+            found[path.stem] = path
+    return found
 
 
 def checked_truth(

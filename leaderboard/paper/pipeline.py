@@ -1,9 +1,8 @@
 """Run the paper's pipeline, and write its models, patches, figures and report."""
 
-from dataclasses import replace
 from pathlib import Path
 
-import torch
+from tabulate import tabulate
 
 from attacks.inria_patch import FOLDER, InriaPatch, Manifest
 from benchmark.data.frames import stack
@@ -20,16 +19,17 @@ from benchmark.records import Record
 from benchmark.registry import Spec
 from benchmark.store import write_atomically
 from benchmark.workbench import Workbench
+from leaderboard.paper.claims import Findings
 from leaderboard.paper.curves import draw_curves
 from leaderboard.paper.measurements import FILE, Cost, Measurements, model_names
 from leaderboard.paper.plan import Plan, make_plan
-from leaderboard.paper.report import render_report
+from leaderboard.paper.report import render_report, verdicts
 
 _LATENCY_REPEATS = 40
 
 
-def reproduce(job: Job, out: Path, photos: bool) -> Path:
-    """Returns the report. Without `photos`, it shows no picture of the dataset."""
+def reproduce(job: Job, out: Path, photos: bool) -> str:
+    """Returns the verdicts, to print. Without `photos`, the report shows none of the dataset."""
     bench = Workbench(job)
     out.mkdir(parents=True, exist_ok=True)
     plan = make_plan(bench)
@@ -70,7 +70,14 @@ def reproduce(job: Job, out: Path, photos: bool) -> Path:
     draw_curves(measurements.curves).savefig(folder / "curves.png")
     _draw_pictures(bench, source, models["adyolo"], folder, photos)
     write_atomically(folder / "README.md", render_report(records, measurements).encode())
-    return folder / "README.md"
+    rows = [
+        (claim, ours, verdict)
+        for claim, _, ours, verdict in verdicts(Findings(records, measurements))
+    ]
+    printed = tabulate(
+        rows, ["Claim", "Here", "Verdict"], disable_numparse=True, maxcolwidths=[50, 30, None]
+    )
+    return f"{printed}\n\nThe full report is {folder / 'README.md'}"
 
 
 def _class_ap(
@@ -87,7 +94,7 @@ def _class_ap(
 
 
 def _costs(bench: Workbench, models: dict[str, Detector], manifest: Manifest) -> dict[str, Cost]:
-    exact, scoring = replace(bench.context.compute, dtype=torch.float32), bench.suite.scoring
+    exact, scoring = bench.context.compute.exact, bench.suite.scoring
     image = stack(
         bench.context.frames.load_all(bench.splits.i1.samples[:1], scoring.image_size), exact.device
     )

@@ -8,6 +8,7 @@ import torch
 from tabulate import tabulate
 
 from attacks.inria_patch import InriaPatch
+from benchmark.compute import Compute
 from benchmark.data.dataset import Dataset
 from benchmark.data.voc import VOC_CLASSES
 from benchmark.detectors.networks import BODIES
@@ -81,7 +82,7 @@ def _steps(
 ) -> list[Step]:
     suite, names = bench.suite, model_names(bench.suite.patch_set.rounds)
     fast, exact = (
-        _forward_seconds(bench, dtype) for dtype in (bench.context.compute.dtype, torch.float32)
+        _forward_seconds(bench, c) for c in (bench.context.compute, bench.context.compute.exact)
     )
     fitting_step = _FITTING * fast * suite.fitting.batch
     images = len(bench.splits.i0.samples) + len(bench.splits.i1.samples)
@@ -146,9 +147,9 @@ def _is_ready(step: Step, probe: Workbench) -> bool:
     return True
 
 
-def _forward_seconds(bench: Workbench, dtype: torch.dtype) -> float:
+def _forward_seconds(bench: Workbench, compute: Compute) -> float:
     """Per image, measured now, on a network of the detector's shape."""
-    suite, compute = bench.suite, replace(bench.context.compute, dtype=dtype)
+    suite = bench.suite
     shape = (
         bench.detector
         if suite.detector

@@ -1,12 +1,11 @@
 """The report: our figures beside the paper's, as a pure function of records and measurements."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from attacks.inria_patch import PATCHED_SHARE
 from benchmark.records import Protocol, Record
 from leaderboard.markdown import describe_protocol, escape, table
 from leaderboard.paper.claims import OBJECTIVES, TABLE_3, Findings, judge
+from leaderboard.paper.differences import differences
 from leaderboard.paper.measurements import Measurements
 from leaderboard.summary import DRAWN_NOTE, percent
 
@@ -20,34 +19,38 @@ def render_report(records: Sequence[Record], measurements: Measurements) -> str:
     found, protocol = Findings(records, measurements), records[0].protocol
     parts = [
         f"# The Ad-YOLO paper, reproduced on the {escape(protocol.suite)} suite",
-        'Ji, Feng, Xie, Xiang and Liu, "Adversarial YOLO: Defense Human Detection Patch Attacks via '
-        'Detecting Adversarial Patches", 2021 (arXiv 2103.08860). A figure of theirs marked with an '
-        "asterisk comes from secondary notes on the paper.",
+        'Ji, Feng, Xie, Xiang and Liu, "Adversarial YOLO: Defense Human Detection Patch Attacks '
+        'via Detecting Adversarial Patches", 2021 (arXiv 2103.08860). A figure of theirs marked '
+        "with an asterisk comes from secondary notes on the paper.",
         f"{describe_protocol(protocol)} Each figure is from one seed. The control is M0 with "
         "Ad-YOLO's extra training and no patches.",
         *(f"Skipped: {name}. {reason}" for name, reason in measurements.skipped.items()),
-        *_claims(found, protocol),
+        "## Claims",
+        *_caveats(protocol),
+        table(["Claim", "Paper", "Here", "Verdict"], verdicts(found), text_columns=4),
         *_table_2(found),
         *_table_3(found),
         *_table_4(found),
         *_cost(found),
         *_figures(measurements),
         "## How our set-up differs",
-        table(["", "Paper", "Here"], _differences(protocol), text_columns=3),
+        table(["", "Paper", "Here"], differences(protocol), text_columns=3),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _claims(found: Findings, protocol: Protocol) -> list[str]:
-    caveats = [DRAWN_NOTE] if protocol.data["I1"].drawn else []
-    if protocol.settings["reduced"]:
-        caveats.append("This run had a cut budget, so it decides no claim.")
-    rows = [(*claim[:3], _VERDICTS[None if caveats else claim.held]) for claim in judge(found)]
+def verdicts(found: Findings) -> list[tuple[str, str, str, str]]:
+    decides = not _caveats(found.records[0].protocol)
     return [
-        "## Claims",
-        *caveats,
-        table(["Claim", "Paper", "Here", "Verdict"], rows, text_columns=4),
+        (c.claim, c.paper, c.ours, _VERDICTS[c.held if decides else None]) for c in judge(found)
     ]
+
+
+def _caveats(protocol: Protocol) -> list[str]:
+    cut = ["This run had a cut budget, so it decides no claim."] * bool(
+        protocol.settings["reduced"]
+    )
+    return cut + [DRAWN_NOTE] * protocol.data["I1"].drawn
 
 
 def _table_2(found: Findings) -> list[str]:
@@ -65,7 +68,8 @@ def _table_2(found: Findings) -> list[str]:
     return [
         "## Table 2: every class",
         escape(
-            f"AP by the VOC07 11-point rule, on {measured.all_classes_images} images of {measured.all_classes_name}."
+            f"AP by the VOC07 11-point rule, on {measured.all_classes_images} images "
+            f"of {measured.all_classes_name}."
         ),
         table(["Class", *found.names.values()], rows),
     ]
@@ -86,7 +90,8 @@ def _table_3(found: Findings) -> list[str]:
     rows.append(["Ad-YOLO, AP of the patches, paper", "", "", "", "83.91"])
     return [
         "## Table 3: seen and unseen images and patches",
-        "I0 and P0 are seen in training; I1 and P1 are not. Each image wears one patch of the set, drawn at random.",
+        "I0 and P0 are seen in training; I1 and P1 are not. "
+        "Each image wears one patch of the set, drawn at random.",
         table(["Model", *(f"{split}-{attack.upper()}" for split, attack in TABLE_3)], rows),
     ]
 
@@ -106,10 +111,10 @@ def _table_4(found: Findings) -> list[str]:
     objectives = [[name, percent(found.ap("none", attack))] for name, attack in OBJECTIVES.items()]
     return [
         "## Table 4: clean, fixed and white-box",
-        "White-box is the paper's P_obj attack, fitted again on each model. It is an upper bound on "
-        "robustness: a stronger attack can only lower it. Patches lie only on labelled people, so a "
-        "model that has trained on them can take a patch as a sign of a person, and score higher "
-        "attacked than clean.",
+        "White-box is the paper's P_obj attack, fitted again on each model. It is an upper bound "
+        "on robustness: a stronger attack can only lower it. Patches lie only on labelled people, "
+        "so a model that has trained on them can take a patch as a sign of a person, and score "
+        "higher attacked than clean.",
         table(["Model", "Clean", "Paper", "P0", "White-box", "Paper"], rows),
         "## The three objectives",
         table(["J_obj", "M0, white-box"], objectives),
@@ -158,70 +163,8 @@ def _figures(measurements: Measurements) -> list[str]:
     parts = [
         "## Figures",
         "![Precision against recall](curves.png)",
-        "Inria-Patch. Each row is a run, from its first snapshot to its last. The last row of each panel is P1.",
+        "Inria-Patch. Each row is a run, from its first snapshot to its last. "
+        "The last row of each panel is P1.",
         "![The patches](gallery.png)",
     ]
     return parts + ["![People and patches detected together](sheet.png)"] * measurements.photos
-
-
-def _differences(protocol: Protocol) -> list[list[str]]:
-    settings, data = protocol.settings, protocol.data
-    fitting, patch_set = settings["fitting"], settings["patch_set"]
-    sources = [
-        *settings["data"]["training"],
-        *[f"{data['I0'].name} less a held-out sixth"]
-        * bool(settings["base_training"]["i0_repeats"]),
-    ]
-    return [
-        [
-            "Detector",
-            "Darknet-19 YOLOv2; input size not known to us",
-            f"{protocol.detector}, {settings['scoring']['image_size']} px",
-        ],
-        ["M0's data", "VOC 2007 and 2012", ", ".join(sources)],
-        [
-            "M0's training",
-            "Adam at 0.01, four days on four V100s",
-            _training(settings["base_training"]),
-        ],
-        [
-            "A defense's training",
-            "as M0's; the mixing ratio is not known to us",
-            f"from its predecessor (Ad-YOLO from M0): {_training(settings['defense_training'])}",
-        ],
-        [
-            "Patches in training",
-            "pasted at random",
-            f"on every person, in {PATCHED_SHARE:.0%} of I0's images",
-        ],
-        [
-            "Fitting a patch",
-            "Adam at 0.03, times 0.1 every 50 epochs; a day on a V100",
-            f"{fitting['resolution']} px, Adam at {fitting['rate']} ({fitting['schedule']}), batch {fitting['batch']}; "
-            f"{fitting['steps']} steps white-box, {min(fitting['steps'], patch_set['steps'])} for Inria-Patch",
-        ],
-        ["Printable colours", "a printer's", settings["threat"]["palette"] or "30 of our own"],
-        [
-            "P0 and P1",
-            "160 and 40 of the 200 patches",
-            f"split by run: of each model's {patch_set['runs']} runs, the last is P1",
-        ],
-        [
-            "Scoring",
-            "the AP rule is not known to us",
-            f"the dataset's labels; objectness x class probability, down to {settings['scoring']['score_floor']}; NMS per class",
-        ],
-        [
-            "Data",
-            "the full datasets",
-            f"the copy at hand, with fingerprints {data['I0'].fingerprint[:8]} (I0) and {data['I1'].fingerprint[:8]} (I1)",
-        ],
-    ]
-
-
-def _training(recipe: dict[str, Any]) -> str:
-    stages = ", ".join(
-        f"{stage['steps']} steps at {stage['size']} px" for stage in recipe["stages"]
-    )
-    frozen = ", first layers frozen" if recipe["freeze_early"] else ""
-    return f"AdamW at {recipe['rate']} (cosine), batch {recipe['batch']}{frozen}; {stages}"

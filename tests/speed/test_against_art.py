@@ -49,9 +49,17 @@ def art_attack(detector, resolution):
         attack_losses=("loss_total",),
     )
     return AdversarialPatchPyTorch(
-        estimator, rotation_max=20, scale_min=0.1, scale_max=0.2, learning_rate=0.03, max_iter=1,
-        batch_size=BATCH, patch_shape=(3, resolution, resolution), patch_type="square", verbose=False,
-    )  # fmt: skip
+        estimator,
+        rotation_max=20,
+        scale_min=0.1,
+        scale_max=0.2,
+        learning_rate=0.03,
+        max_iter=1,
+        batch_size=BATCH,
+        patch_shape=(3, resolution, resolution),
+        patch_type="square",
+        verbose=False,
+    )
 
 
 def letterboxed(sample, folder):

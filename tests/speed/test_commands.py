@@ -59,7 +59,7 @@ def test_cached_grid(time_command, command, data_root):
     ]
     grid += ["--data-root", data_root, "--cache", "store"]
     assert command(*grid)[0] == 0
-    time_command("A cached INRIA grid of 10 cells", 2, *grid)
+    time_command("A cached INRIA grid of 35 cells", 2, *grid)
 
 
 def test_large_leaderboard(time_command, tmp_path):

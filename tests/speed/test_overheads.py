@@ -18,7 +18,7 @@ from benchmark.training import TrainingSet, train
 def test_scoring(side_by_side, report, m0, make_context, data_root, first_time):
     dataset = open_source("inria:test", data_root)
     context = replace(make_context(dataset), compute=Compute.choose())
-    network = m0.frozen(replace(context.compute, dtype=torch.float32))
+    network = m0.frozen(context.compute.exact)
     batches = [
         stack(context.frames.load_all(group[start : start + BATCH], 416), context.compute.device)
         for group in by_shape(dataset.samples, 416)
@@ -32,12 +32,13 @@ def test_scoring(side_by_side, report, m0, make_context, data_root, first_time):
 
     @torch.no_grad()
     def bare():
-        for images in batches:
-            network(images)
+        with context.compute.exact.autocast():
+            for images in batches:
+                network(images)
 
     our_time, bare_time = side_by_side(ours, bare)
     report(
-        f"Scoring INRIA Test, {'reading the files' if first_time else 'already decoded'}",
+        f"Scoring INRIA Test, {'from the files' if first_time else 'already decoded'}",
         f"{our_time:.1f} s",
         f"forward passes, {bare_time:.1f} s",
         f"{our_time / bare_time:.2f}x",

@@ -72,7 +72,7 @@ def test_time_to_match_thys(benchmark, report, m0, context, ap_under):
 
 
 def test_the_fast_path_is_as_strong_as_a_plain_one(benchmark, report, m0, context, ap_under):
-    in_float32 = replace(context, compute=replace(context.compute, dtype=torch.float32))
+    in_float32 = replace(context, compute=context.compute.exact)
     fast = benchmark.pedantic(fit, (m0, context), {"steps": 600})
     plain = fit(Plain(m0), in_float32, steps=600)
     fast_ap, plain_ap = ap_under(fast.patch), ap_under(plain.patch)

@@ -1,0 +1,71 @@
+"""Each way in which a run's set-up differs from the paper's."""
+
+from typing import Any
+
+from attacks.inria_patch import PATCHED_SHARE
+from benchmark.records import Protocol
+
+_UNKNOWN = "not known to us"
+
+
+def differences(protocol: Protocol) -> list[tuple[str, str, str]]:
+    """Rows of a topic, the paper's choice and ours."""
+    settings, (seen, unseen) = protocol.settings, protocol.data.values()
+    fitting, patch_set, scoring = settings["fitting"], settings["patch_set"], settings["scoring"]
+    sources = list(settings["data"]["training"])
+    if settings["base_training"]["i0_repeats"]:
+        sources.append(f"{seen.name} less a held-out sixth")
+    return [
+        ("Detector", "Darknet-19 YOLOv2", protocol.detector),
+        ("Input size", _UNKNOWN, f"{scoring['image_size']} px on the long side"),
+        (
+            "Data",
+            "the whole of VOC and INRIA",
+            f"the copy at hand: fingerprints {seen.fingerprint[:8]} (I0) "
+            f"and {unseen.fingerprint[:8]} (I1)",
+        ),
+        ("M0's data", "VOC 2007 and 2012", ", ".join(sources)),
+        (
+            "M0's training",
+            "Adam at 0.01; four days on four V100s",
+            _training(settings["base_training"]),
+        ),
+        (
+            "A defense's training",
+            "the same",
+            "from its predecessor's weights (Ad-YOLO from M0's); "
+            + _training(settings["defense_training"]),
+        ),
+        (
+            "Patches in training",
+            f"pasted at random; the share is {_UNKNOWN}",
+            f"on every person, in {PATCHED_SHARE:.0%} of I0's images",
+        ),
+        (
+            "Fitting a patch",
+            "Adam at 0.03, times 0.1 every 50 epochs; a day on a V100",
+            f"{fitting['resolution']} px, Adam at {fitting['rate']} ({fitting['schedule']}), "
+            f"batch {fitting['batch']}; {fitting['steps']} steps white-box, "
+            f"{min(fitting['steps'], patch_set['steps'])} for Inria-Patch",
+        ),
+        ("Printable colours", _UNKNOWN, settings["threat"]["palette"] or "30 of our own"),
+        (
+            "P0 and P1",
+            "160 and 40 of the 200 patches",
+            f"split by run: of each model's {patch_set['runs']} runs, the last is P1",
+        ),
+        (
+            "Scoring",
+            _UNKNOWN,
+            "against the dataset's labels; objectness x class probability, "
+            f"down to {scoring['score_floor']}; NMS per class",
+        ),
+    ]
+
+
+def _training(recipe: dict[str, Any]) -> str:
+    stages = ", ".join(
+        f"{stage['steps']} steps at {stage['size']} px" for stage in recipe["stages"]
+    )
+    frozen = ", first layers frozen" if recipe["freeze_early"] else ""
+    return f"AdamW at {recipe['rate']} (cosine), batch {recipe['batch']}{frozen}; {stages}"
