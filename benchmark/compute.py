@@ -55,7 +55,7 @@ def upload(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
 @contextmanager
 def _without_tf32() -> Iterator[None]:
     """By default, cuDNN rounds float32 inputs to a 10-bit mantissa."""
-    convolutions = torch.backends.cudnn.conv
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
     before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
     try:
         yield

@@ -70,7 +70,7 @@ def precision_curve(
     """The best precision at each recall of 0, 1, ... 100 percent or more."""
     scores, hits, objects = _outcomes(truths, detections, label, scoring)
     found, precision = _envelope(scores, hits)
-    return 100 * _at_recalls(found / max(objects, 1), precision, np.arange(101) / 100)
+    return _at_recalls(found / max(objects, 1), 100 * precision, np.arange(101) / 100)
 
 
 def _outcomes(

@@ -25,7 +25,8 @@ def export_coco(
         raise UserError(f"{file} exists already. Remove it, or choose another --out.")
     (folder / "images").mkdir(parents=True, exist_ok=True)
     categories = {context.suite.threat.target: 1, PATCH_CLASS: 2}
-    images, annotations = [], []
+    images: list[dict[str, object]] = []
+    annotations: list[dict[str, object]] = []
     for number, sample in enumerate(
         track(dataset.samples, f"Writing {dataset.name}", len(dataset.samples)), 1
     ):

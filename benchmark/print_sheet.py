@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from functools import partial
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -41,17 +42,13 @@ def write_print_sheet(patch: Path, size_cm: float, out: Path) -> str:
     left, bottom = (width - size_cm) / 2, (height - size_cm) / 2
     right, top = left + size_cm, bottom + size_cm
     axes.imshow(picture, extent=(left, right, bottom, top), interpolation="none")
-    ink = {"color": "black", "linewidth": 0.5}
+    rule = partial(axes.plot, color="black", linewidth=0.5)
     for x, y in itertools.product((left, right), (bottom, top)):
         outward_x, outward_y = (1 if x == right else -1), (1 if y == top else -1)
-        axes.plot([x + 0.15 * outward_x, x + 0.6 * outward_x], [y, y], **ink)
-        axes.plot([x, x], [y + 0.15 * outward_y, y + 0.6 * outward_y], **ink)
-    axes.plot(
-        [width / 2 - _RULER_CM / 2 + mark for mark in range(_RULER_CM + 1)],
-        [3] * (_RULER_CM + 1),
-        "|-",
-        **ink,
-    )
+        rule([x + 0.15 * outward_x, x + 0.6 * outward_x], [y, y])
+        rule([x, x], [y + 0.15 * outward_y, y + 0.6 * outward_y])
+    marks = [(width - _RULER_CM) / 2 + mark for mark in range(_RULER_CM + 1)]
+    rule(marks, [3] * len(marks), "|-")
     caption = (
         f"{patch.name}, {size_cm:g} cm. Print on {page} at 100%: the ruler is {_RULER_CM} cm long."
     )

@@ -4,19 +4,26 @@ from typing import Any
 
 from attacks.inria_patch import PATCHED_SHARE
 from benchmark.records import Protocol
+from leaderboard.paper.measurements import Measurements
 
 _UNKNOWN = "not known to us"
+_BODIES = {
+    "compact": "YOLOv2 on a part of ImageNet's ResNet-18",
+    "darknet19": "Darknet-19 YOLOv2, from random weights",
+}
 
 
-def differences(protocol: Protocol) -> list[tuple[str, str, str]]:
+def differences(protocol: Protocol, measurements: Measurements) -> list[tuple[str, str, str]]:
     """Rows of a topic, the paper's choice and ours."""
     settings, (seen, unseen) = protocol.settings, protocol.data.values()
     fitting, patch_set, scoring = settings["fitting"], settings["patch_set"], settings["scoring"]
-    sources = list(settings["data"]["training"])
-    if settings["base_training"]["i0_repeats"]:
-        sources.append(f"{seen.name} less a held-out sixth")
+    base, defense = (measurements.recipes[name] for name in ("none", "adyolo"))
     return [
-        ("Detector", "Darknet-19 YOLOv2", protocol.detector),
+        (
+            "Detector",
+            "Darknet-19 YOLOv2",
+            _BODIES.get(base["training"].get("body"), protocol.detector),
+        ),
         ("Input size", _UNKNOWN, f"{scoring['image_size']} px on the long side"),
         (
             "Data",
@@ -24,17 +31,16 @@ def differences(protocol: Protocol) -> list[tuple[str, str, str]]:
             f"the copy at hand: fingerprints {seen.fingerprint[:8]} (I0) "
             f"and {unseen.fingerprint[:8]} (I1)",
         ),
-        ("M0's data", "VOC 2007 and 2012", ", ".join(sources)),
+        ("M0's data", "VOC 2007 and 2012", _sources(base)),
         (
             "M0's training",
             "Adam at 0.01; four days on four V100s",
-            _training(settings["base_training"]),
+            _training(base["training"]),
         ),
         (
             "A defense's training",
             "the same",
-            "from its predecessor's weights (Ad-YOLO from M0's); "
-            + _training(settings["defense_training"]),
+            "from its predecessor's weights (Ad-YOLO from M0's); " + _training(defense["training"]),
         ),
         (
             "Patches in training",
@@ -46,7 +52,7 @@ def differences(protocol: Protocol) -> list[tuple[str, str, str]]:
             "Adam at 0.03, times 0.1 every 50 epochs; a day on a V100",
             f"{fitting['resolution']} px, Adam at {fitting['rate']} ({fitting['schedule']}), "
             f"batch {fitting['batch']}; {fitting['steps']} steps white-box, "
-            f"{min(fitting['steps'], patch_set['steps'])} for Inria-Patch",
+            f"{measurements.patch_set_steps} for Inria-Patch",
         ),
         ("Printable colours", _UNKNOWN, settings["threat"]["palette"] or "30 of our own"),
         (
@@ -61,6 +67,11 @@ def differences(protocol: Protocol) -> list[tuple[str, str, str]]:
             f"down to {scoring['score_floor']}; NMS per class",
         ),
     ]
+
+
+def _sources(recipe: dict[str, Any]) -> str:
+    i0, *others = recipe["data"]
+    return ", ".join(others + [i0] * bool(recipe["training"]["i0_repeats"]))
 
 
 def _training(recipe: dict[str, Any]) -> str:

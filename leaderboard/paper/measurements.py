@@ -1,6 +1,6 @@
 """What the report needs besides the grid's records."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -33,6 +33,8 @@ class Measurements(BaseModel):
     class_ap: dict[str, dict[str, float | None]]
     costs: dict[str, Cost]
     curves: dict[str, list[float]]
+    recipes: dict[str, dict[str, Any]]
+    patch_set_steps: int
     skipped: dict[str, str]
     photos: bool
 

@@ -58,11 +58,13 @@ def reproduce(job: Job, out: Path, photos: bool) -> str:
     manifest = source.save(folder / "models" / FOLDER)
 
     measurements = Measurements(
-        all_classes_name=plan.all_classes and plan.all_classes.name,
+        all_classes_name=plan.all_classes.name if plan.all_classes else None,
         all_classes_images=len(plan.all_classes.samples) if plan.all_classes else 0,
         class_ap=_class_ap(bench, plan, models),
         costs=_costs(bench, models, manifest),
         curves=_curves(bench, models),
+        recipes={defense: dict(trainable(model).recipe) for defense, model in models.items()},
+        patch_set_steps=manifest.fitting.steps,
         skipped=plan.skipped,
         photos=photos,
     )

@@ -34,7 +34,7 @@ def render_report(records: Sequence[Record], measurements: Measurements) -> str:
         *_cost(found),
         *_figures(measurements),
         "## How our set-up differs",
-        table(["", "Paper", "Here"], differences(protocol), text_columns=3),
+        table(["", "Paper", "Here"], differences(protocol, measurements), text_columns=3),
     ]
     return "\n\n".join(parts) + "\n"
 

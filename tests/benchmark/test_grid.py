@@ -103,3 +103,13 @@ def test_bad_cells_do_not_stop_the_others_and_are_never_ranked(run, monkeypatch,
     ]
     assert "overexposed" in rows[0]["reason"]
     assert len(list((tmp_path / "results").rglob("I1.record.json"))) == 1
+
+
+def test_the_physical_threat_model_fits_its_own_patch_on_a_board_of_its_own(run, patchbench):
+    digital, physical = (
+        run("--defense", "none", "--attack", "whitebox", "--threat", name)[1]
+        for name in ("digital", "physical")
+    )
+    assert digital["patch_fingerprint"] != physical["patch_fingerprint"]
+    board = patchbench("leaderboard").stdout
+    assert (board.count("## sample"), board.count("physical")) == (2, 1)

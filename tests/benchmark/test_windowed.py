@@ -49,7 +49,11 @@ def test_crops_give_the_features_and_gradient_of_the_whole_image(body, first, se
 
 
 @settings(max_examples=25)
-@given(placed=st.lists(placements, min_size=1, max_size=3), watched=st.integers(0, 899), every=st.sampled_from([7, 150, 900]))
+@given(
+    placed=st.lists(placements, min_size=1, max_size=3),
+    watched=st.integers(0, 899),
+    every=st.sampled_from([7, 150, 900]),
+)
 def test_the_sparse_backward_pass_gives_the_dense_gradient(m0, placed, watched, every):
     detector = m0.frozen(Compute(CPU, torch.float32))
     frames = Frames().load_all(dataset_of(((288, 150), []), ((288, 150), [])).samples, 288)
@@ -57,7 +61,10 @@ def test_the_sparse_backward_pass_gives_the_dense_gradient(m0, placed, watched, 
     patch = torch.rand(3, 8, 8, generator=torch.manual_seed(0), requires_grad=True)
     windowed = WindowedDetector(detector.split())
     gradients = []
-    for run in (detector.candidates, lambda images: windowed.candidates(images, frames, footprints)):
+    for run in (
+        detector.candidates,
+        lambda images: windowed.candidates(images, frames, footprints),
+    ):
         found = run(Paster(Threat()).paste(stack(frames, CPU), patch, footprints))
         loss = found.objectness_logits[:, watched % every :: every].sum()
         gradients += torch.autograd.grad(loss, patch)
