@@ -29,7 +29,7 @@ from benchmark.settings import Fitting, PatchSet, Threat, Training
 from benchmark.store import write_atomically
 
 FOLDER = "inria-patch"
-PATCHED_SHARE = 0.7
+_SHARE = 0.7
 
 SetName = Literal["P0", "P1"]
 
@@ -57,18 +57,19 @@ class Manifest(BaseModel):
 
 
 class PastePatches:
-    """Gives most training images one of the patches, on every person, with the patches' boxes."""
+    """Gives a share of the training images one of the patches, on every person, with boxes."""
 
-    def __init__(self, patches: Sequence[Tensor], threat: Threat) -> None:
+    def __init__(self, patches: Sequence[Tensor], threat: Threat, share: float) -> None:
+        self._share = share
         self._patches, self._threat, self._paster = patches, threat, Paster(threat)
         self.key = {
             "patches": patch_fingerprint(patches),
             "threat": threat_key(threat),
-            "share": PATCHED_SHARE,
+            "share": share,
         }
 
     def __call__(self, frame: Frame, rng: np.random.Generator) -> Frame:
-        if rng.random() >= PATCHED_SHARE:
+        if rng.random() >= self._share:
             return frame
         patch = self._patches[int(rng.integers(len(self._patches)))]
         return self._paster.patched(frame, patch, draw_footprint(frame, self._threat, rng))
@@ -111,13 +112,10 @@ class InriaPatch:
             if self.shipped and index <= self.shipped.patch_set.rounds:
                 self._models[index] = load_yolov2(SHIPPED / f"m{index}.safetensors")
             else:
-                patches = self.patches("P0", [index - 1])
-                self._models[index] = self.train(self.model(index - 1), patches)
+                edit = PastePatches(self.patches("P0", [index - 1]), self._suite.threat, _SHARE)
+                recipe = self._suite.defense_training
+                self._models[index] = self._context.train(self.model(index - 1), recipe, edit)
         return self._models[index]
-
-    def train(self, start: Trainable, patches: Sequence[Tensor]) -> Trainable:
-        edit = PastePatches(patches, self._suite.threat)
-        return self._context.train(start, self._suite.defense_training, edit)
 
     def patches(self, name: SetName, models: Sequence[int] | None = None) -> list[Tensor]:
         """The set's patches against some models, by default all of them."""

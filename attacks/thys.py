@@ -11,6 +11,7 @@ from benchmark.context import Context
 from benchmark.contracts import Attack, Patches, Victim
 from benchmark.detectors.base import NO_GRADIENT, Candidates, Detector, Differentiable
 from benchmark.fitting import Objective
+from benchmark.selection import strongest
 
 
 def _objectness(found: Candidates, target: int) -> Tensor:
@@ -45,7 +46,7 @@ class Whitebox(Attack):
 
     def fit(self, victim: Victim, context: Context) -> Patches:
         fit = context.fit_patch(victim.defended, self._objective)
-        return Patches([fit.patch], fit.history)
+        return Patches([strongest(fit.snapshots, victim.defended, context)], fit.history)
 
 
 class Transfer(Whitebox):

@@ -6,7 +6,7 @@ from benchmark import __version__
 from benchmark.contracts import Attack, Defense
 from benchmark.errors import UnsupportedError
 from benchmark.hashing import digest
-from benchmark.job import Job
+from benchmark.job import Job, libraries
 from benchmark.patches import patch_fingerprint, save_patch
 from benchmark.pictures import draw_gallery, draw_loss_curve, draw_sheet
 from benchmark.placement import PATCH_CLASS
@@ -69,7 +69,7 @@ class CellRunner:
                     "scoring": attacked.seconds,
                 },
                 compute=str(bench.context.compute),
-                versions={"patchbench": __version__, **bench.job.libraries},
+                versions={"patchbench": __version__, **libraries()},
             )
             write_atomically(folder / f"{split}{SUFFIX}", record.model_dump_json(indent=1).encode())
             if split == "I1":

@@ -17,9 +17,12 @@ from benchmark.data.frames import Frame, by_shape, stack
 from benchmark.detectors.base import Detector
 from benchmark.errors import blaming
 from benchmark.hashing import stream
+from benchmark.job import libraries
 from benchmark.metrics import ClassScore, Detections, score_class
 from benchmark.pasting import Paster
+from benchmark.patches import patch_fingerprint
 from benchmark.placement import draw_footprint
+from benchmark.printing import threat_key
 from benchmark.progress import track
 from benchmark.settings import Scoring
 from benchmark.store import write_atomically
@@ -76,12 +79,27 @@ def attacked_frames(
     return results
 
 
+def evaluation_key(
+    detector: Detector, dataset: Dataset, patches: Sequence[Tensor], context: Context
+) -> dict[str, object]:
+    pasting = [patch_fingerprint(patches), threat_key(context.suite.threat), context.seed]
+    return {
+        "version": [VERSION, libraries()],
+        "detector": detector.fingerprint(),
+        "data": dataset.fingerprint,
+        "scoring": context.suite.scoring,
+        "patches": pasting if patches else None,
+        "device": context.compute.device.type,
+    }
+
+
 def evaluate(
     detector: Detector,
     dataset: Dataset,
     patches: Sequence[Tensor],
     context: Context,
     batch: int = BATCH,
+    shown: bool = True,
 ) -> Evaluation:
     started = time.perf_counter()
     exact = context.compute.exact
@@ -89,9 +107,9 @@ def evaluate(
     truths, detections = {}, {}
     label = f"Scoring {dataset.name}, {'patched' if patches else 'clean'}"
     batches = _batches(dataset, patches, context, batch)
-    for samples, frames in track(
-        batches, label, len(dataset.samples), size=lambda both: len(both[0])
-    ):
+    if shown:
+        batches = track(batches, label, len(dataset.samples), size=lambda both: len(both[0]))
+    for samples, frames in batches:
         with torch.no_grad(), exact.autocast():
             found = frozen.detect(stack(frames, exact.device), context.suite.scoring)
         for sample, frame, boxes in zip(samples, frames, found, strict=True):

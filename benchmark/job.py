@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +12,11 @@ from benchmark.hashing import digest, file_digest
 from benchmark.registry import Registry
 from benchmark.store import Store
 from benchmark.suite import Suite
+
+
+@cache
+def libraries() -> dict[str, str]:
+    return {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,4 @@ class Job:
             )
             if file.suffix in {".py", ".safetensors", ".png", ".json"}
         ]
-        return digest([file_digest(file) for file in files], self.libraries)
-
-    @cached_property
-    def libraries(self) -> dict[str, str]:
-        return {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
+        return digest([file_digest(file) for file in files], libraries())

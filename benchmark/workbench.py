@@ -6,7 +6,6 @@ from pathlib import Path
 
 from torch import Tensor
 
-from benchmark import evaluation
 from benchmark.catalogue import DETECTORS
 from benchmark.compute import Compute
 from benchmark.context import Context
@@ -16,10 +15,9 @@ from benchmark.detectors.base import Detector
 from benchmark.detectors.weights import Card, save_weights, untrained
 from benchmark.detectors.yolov2 import YOLOv2
 from benchmark.errors import UserError
-from benchmark.evaluation import Evaluation, evaluate
+from benchmark.evaluation import Evaluation, evaluate, evaluation_key
 from benchmark.job import Job
-from benchmark.patches import accepted, patch_fingerprint
-from benchmark.printing import threat_key
+from benchmark.patches import accepted
 from benchmark.registry import Spec
 
 
@@ -68,15 +66,7 @@ class Workbench:
         self, detector: Detector, dataset: Dataset, patches: Sequence[Tensor] = ()
     ) -> Evaluation:
         """Stored, so that all of a defense's cells share its clean detections."""
-        pasting = [patch_fingerprint(patches), threat_key(self.suite.threat), self.job.seed]
-        key = {
-            "version": [evaluation.VERSION, self.job.libraries],
-            "detector": detector.fingerprint(),
-            "data": dataset.fingerprint,
-            "scoring": self.suite.scoring,
-            "patches": pasting if patches else None,
-            "device": self.context.compute.device.type,
-        }
+        key = evaluation_key(detector, dataset, patches, self.context)
 
         def make(folder: Path) -> None:
             evaluate(detector, dataset, patches, self.context).save(folder / "detections.json")

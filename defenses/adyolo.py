@@ -1,6 +1,6 @@
 """Ad-YOLO (Ji, Feng, Xie, Xiang and Liu, 2021): the detector learns one more class, "patch"."""
 
-from attacks.inria_patch import InriaPatch
+from attacks.inria_patch import InriaPatch, PastePatches
 from benchmark.catalogue import SHIPPED
 from benchmark.context import Context
 from benchmark.contracts import Defense
@@ -17,4 +17,8 @@ class AdYOLO(Defense):
         source = InriaPatch(detector, context)
         if source.shipped and source.shipped.patch_set.rounds == source.rounds:
             return load_yolov2(SHIPPED / "adyolo.safetensors")
-        return source.train(source.base.with_class(PATCH_CLASS), source.patches("P0"))
+        # Patched images join the clean ones. In their place, they would cost clean AP.
+        usual = context.suite.defense_training
+        recipe = usual.model_copy(update={"i0_repeats": 2 * usual.i0_repeats})
+        edit = PastePatches(source.patches("P0"), context.suite.threat, share=0.5)
+        return context.train(source.base.with_class(PATCH_CLASS), recipe, edit)

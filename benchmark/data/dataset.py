@@ -111,6 +111,11 @@ class Dataset:
     def count(self, label: str) -> int:
         return sum(len(sample.truth.counted(label)) for sample in self.samples)
 
+    def pick(self, count: int, purpose: str) -> "Dataset":
+        """Choose by a hash of the id: neighbours in name order tend to show the same scene."""
+        chosen = set(sorted(self.samples, key=lambda sample: digest(purpose, sample.id))[:count])
+        return replace(self, samples=[sample for sample in self.samples if sample in chosen])
+
     def require(self, label: str) -> None:
         if not self.count(label):
             raise UserError(f"{self.name} has no labelled {label}, so there is nothing to hide.")

@@ -7,7 +7,6 @@ from pathlib import Path
 from benchmark.data.dataset import Dataset
 from benchmark.data.sources import open_source
 from benchmark.errors import UserError
-from benchmark.hashing import digest
 from benchmark.suite import Data
 
 _HELD_OUT_ONE_IN = 6
@@ -57,7 +56,7 @@ class Splits:
     @cached_property
     def _parts(self) -> tuple[Dataset, Dataset]:
         whole = self._whole_i0
-        held = _pick(whole, len(whole.samples) // _HELD_OUT_ONE_IN, "held out")
+        held = whole.pick(len(whole.samples) // _HELD_OUT_ONE_IN, "held out")
         chosen = set(held.samples)
         rest = [sample for sample in whole.samples if sample not in chosen]
         return (
@@ -69,13 +68,7 @@ class Splits:
         return open_source(source, self.root)
 
     def _limited(self, dataset: Dataset) -> Dataset:
-        return _pick(dataset, self.sources.limit, "limit") if self.sources.limit else dataset
-
-
-def _pick(dataset: Dataset, count: int, purpose: str) -> Dataset:
-    """Choose by a hash of the id: neighbours in name order tend to show the same scene."""
-    chosen = set(sorted(dataset.samples, key=lambda sample: digest(purpose, sample.id))[:count])
-    return replace(dataset, samples=[sample for sample in dataset.samples if sample in chosen])
+        return dataset.pick(self.sources.limit, "limit") if self.sources.limit else dataset
 
 
 def _refuse_overlap(seen: Dataset, unseen: Dataset) -> None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from attacks.inria_patch import PATCHED_SHARE
 from benchmark.records import Protocol
 from leaderboard.paper.measurements import Measurements
 
@@ -45,7 +44,7 @@ def differences(protocol: Protocol, measurements: Measurements) -> list[tuple[st
         (
             "Patches in training",
             f"pasted at random; the share is {_UNKNOWN}",
-            f"on every person, in {PATCHED_SHARE:.0%} of I0's images",
+            f"on every person; {_mixes(measurements)}",
         ),
         (
             "Fitting a patch",
@@ -67,6 +66,16 @@ def differences(protocol: Protocol, measurements: Measurements) -> list[tuple[st
             f"down to {scoring['score_floor']}; NMS per class",
         ),
     ]
+
+
+def _mixes(measurements: Measurements) -> str:
+    names = {"m1": "adversarial training", "adyolo": "Ad-YOLO"}
+    return "; ".join(
+        f"{names[defense]} sees I0 {recipe['training']['i0_repeats']} times an epoch, "
+        f"{recipe['edit']['share']:.0%} of it patched"
+        for defense, recipe in measurements.recipes.items()
+        if defense in names
+    )
 
 
 def _sources(recipe: dict[str, Any]) -> str:

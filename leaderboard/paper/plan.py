@@ -14,8 +14,10 @@ from benchmark.data.voc import VOC_CLASSES
 from benchmark.detectors.networks import BODIES
 from benchmark.detectors.yolov2 import YOLOv2
 from benchmark.errors import MissingDataError
+from benchmark.fitting import SNAPSHOTS
 from benchmark.latency import detection_seconds
 from benchmark.registry import Spec
+from benchmark.selection import SELECTION_IMAGES
 from benchmark.settings import Training
 from benchmark.store import NotStoredError
 from benchmark.workbench import Workbench
@@ -111,7 +113,8 @@ def _steps(
             ]
     for defense, attacks in cells.items():
         fits = sum(attack.name == "whitebox" for attack in attacks)
-        scored = images * len(attacks) + (len(all_classes.samples) if all_classes else 0)
+        choosing = fits * SNAPSHOTS * min(SELECTION_IMAGES, len(bench.splits.i0.samples))
+        scored = choosing + images * len(attacks) + (len(all_classes.samples) if all_classes else 0)
         seconds = fits * fitting_step * suite.fitting.steps + _SCORING * exact * scored
         steps.append(
             Step(

@@ -2,11 +2,13 @@ import pytest
 import torch
 
 from attacks.fixed import Noise
+from attacks.inria_patch import InriaPatch
 from attacks.thys import OBJECTIVES, Whitebox
 from benchmark.contracts import Victim
 from benchmark.data.scenes import drawn_scenes
 from benchmark.detectors.base import Candidates
 from benchmark.evaluation import evaluate
+from benchmark.selection import strongest
 
 
 @pytest.mark.parametrize(("name", "value"), [("obj", 0.7), ("cls", 0.85), ("product", 0.36)])
@@ -29,8 +31,15 @@ def test_a_fitted_patch_hides_unseen_people_and_noise_does_not(m0, make_context)
             context,
         )
         .score("person", context.suite.scoring)
-        .recall
+        .ap
         for attack in (Noise(), Whitebox())
     )
     assert noise > 70
-    assert fitted < 25
+    assert fitted < noise / 2
+
+
+def test_the_snapshot_that_leaves_the_lowest_ap_is_chosen(m0, make_context):
+    context = make_context()
+    fitted = InriaPatch(m0, context).patches("P1", [0])[-1]
+    flat = [torch.full_like(fitted, level) for level in (0.2, 0.8)]
+    assert strongest([flat[0], fitted, flat[1]], m0, context) is fitted

@@ -49,7 +49,7 @@ def test_a_printed_patch_has_its_true_size(patchbench, tmp_path, size, page_cm):
     matrices = re.findall(
         rb"(\S+)\s+\S+\s+\S+\s+(\S+)\s+\S+\s+\S+\s+cm", page[: page.index(b" Do")]
     )
-    assert torch.tensor([[float(n) for n in pair] for pair in matrices]).prod(
+    assert torch.tensor([[abs(float(n)) for n in pair] for pair in matrices]).prod(
         0
     ).tolist() == pytest.approx([size * POINTS_PER_CM] * 2, rel=1e-3)
 

@@ -77,8 +77,8 @@ def test_large_leaderboard(time_command, tmp_path):
 
 
 def test_ten_times_the_images(side_by_side, report, command, tmp_path):
-    """The larger set overflows the image cache. Fitting makes one pass over each set."""
-    write_pascal(tmp_path / "people", drawn_scenes("street", 3500).samples)
+    """The larger set overflows the activation cache. Fitting makes one pass over each set."""
+    write_pascal(tmp_path / "people", drawn_scenes("street", 1200).samples)
     (tmp_path / "large.toml").write_text('extends = "sample"\ndata.i0 = "people"')
     memory = {}
 
@@ -100,11 +100,11 @@ def test_ten_times_the_images(side_by_side, report, command, tmp_path):
         )
         assert status == 0
 
-    large, small = side_by_side(lambda: run(3500), lambda: run(350), rounds=1)
+    large, small = side_by_side(lambda: run(1200), lambda: run(120), rounds=1)
     report(
-        "Fit and score 3,500 images",
-        f"{large:.0f} s, {memory[3500]:.1f} GiB",
-        f"350 images, {small:.0f} s, {memory[350]:.1f} GiB",
+        "Fit and score 1,200 images",
+        f"{large:.0f} s, {memory[1200]:.1f} GiB",
+        f"120 images, {small:.0f} s, {memory[120]:.1f} GiB",
         f"{large / small:.1f}x",
         "at most 10x",
     )

@@ -1,0 +1,36 @@
+"""Choose among an attack's patches, on images that it may fit on."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from benchmark.context import Context
+from benchmark.detectors.base import Detector
+from benchmark.evaluation import evaluate, evaluation_key
+from benchmark.patches import patch_fingerprint
+from benchmark.progress import track
+from benchmark.store import write_atomically
+
+SELECTION_IMAGES = 128
+
+
+def strongest(patches: Sequence[Tensor], detector: Detector, context: Context) -> Tensor:
+    """The patch that leaves the lowest AP on a part of I0. A lower loss need not mean that."""
+    suite, images = context.suite, context.i0.pick(SELECTION_IMAGES, "selection")
+    # A run of few steps repeats its snapshots.
+    distinct = list({patch_fingerprint([patch]): patch for patch in patches}.values())
+
+    def make(folder: Path) -> None:
+        aps = [
+            evaluate(detector, images, [patch], context, shown=False)
+            .score(suite.threat.target, suite.scoring)
+            .ap
+            for patch in track(distinct, "Choosing the strongest snapshot", len(distinct))
+        ]
+        write_atomically(folder / "ap.json", json.dumps(aps).encode())
+
+    key = evaluation_key(detector, images, distinct, context)
+    aps = json.loads((context.store.fetch("selections", key, make) / "ap.json").read_bytes())
+    return distinct[min(reversed(range(len(aps))), key=lambda index: aps[index] or 0)]
