@@ -21,7 +21,6 @@ bench: $(READY)
 
 publish: $(READY)
 	$(BIN)/python cli.py reproduce --suite inria --no-photos --out leaderboard/results
-	$(BIN)/python cli.py run --suite inria --defense all,control --attack noise,transfer --out leaderboard/results
 	$(BIN)/python cli.py leaderboard leaderboard/results --out leaderboard/results/README.md
 
 $(READY): pyproject.toml

@@ -1,0 +1,92 @@
+import pytest
+
+from benchmark.detectors.networks import BODIES, compact
+from benchmark.records import read_records
+from leaderboard.paper.claims import Findings
+from leaderboard.paper.measurements import FILE, Measurements
+from leaderboard.paper.report import render_report, verdicts
+from tests.helpers import ROOT
+
+SMALL = """
+scoring.image_size = 64
+fitting = { batch = 1, resolution = 12 }
+patch_set.runs = 2
+base_training = { batch = 2, stages = [{ size = 64, steps = 1 }] }
+defense_training = { batch = 2, stages = [{ size = 64, steps = 1 }] }
+"""
+
+
+@pytest.fixture(scope="module")
+def published():
+    (folder,) = (ROOT / "leaderboard" / "results").glob("inria-*/reproduction-seed0")
+    measurements = Measurements.model_validate_json((folder / FILE).read_bytes())
+    return folder, read_records([folder.parent]), measurements
+
+
+def test_the_published_report_is_what_its_records_give(published):
+    folder, records, measurements = published
+    assert render_report(records, measurements) == (folder / "README.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("ap", "verdict"), [(100.0, "held"), (0.0, "did not hold")])
+def test_verdicts_follow_the_figures(published, ap, verdict):
+    _, records, measurements = published
+    changed = [
+        r.model_copy(update={"ap": ap}) if (r.defense, r.attack) == ("adyolo", "whitebox") else r
+        for r in records
+    ]
+    rows = verdicts(Findings(changed, measurements))
+    assert [row[3] for row in rows if row[1].startswith("80.31")] == [verdict, verdict]
+
+
+def test_the_paper_suite_runs_end_to_end_and_resumes(patchbench, tmp_path, data_root, monkeypatch):
+    monkeypatch.setitem(BODIES, "darknet19", compact)  # A stand-in, to save minutes.
+    (tmp_path / "small.toml").write_text(f'extends = "paper"{SMALL}')
+    command = [
+        "reproduce",
+        "--suite",
+        "small.toml",
+        "--limit",
+        2,
+        "--steps",
+        1,
+        "--rounds",
+        1,
+        "--data-root",
+        data_root,
+    ]
+    first = patchbench(*command)
+    assert first.stderr.index("About") < first.stderr.index("Training")
+    (folder,) = (tmp_path / "results").glob("*/reproduction-seed0")
+    report = (folder / "README.md").read_text()
+    assert all(
+        part in report
+        for part in ("from random weights", "Table 2", "Table 3", "Table 4", "| M1", "| Control")
+    )
+    assert "| held" not in report
+    assert {path.name for path in folder.glob("*.png")} == {
+        "curves.png",
+        "gallery.png",
+        "sheet.png",
+    }
+    again = patchbench(*command).stderr
+    assert "About 0 s to go" in again
+    assert not any(work in again for work in ("Training", "Fitting", "Scoring"))
+
+
+def test_shipped_models_reproduce_without_the_training_data(patchbench, tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        'extends = "sample"\ndata.training = ["voc:2007-trainval"]\nscoring.image_size = 96'
+    )
+    result = patchbench(
+        "reproduce", "--suite", "mine.toml", "--limit", 2, "--steps", 1, "--no-photos"
+    )
+    assert "Training" not in result.stderr
+    (report,) = (tmp_path / "results").glob("*/*/README.md")
+    assert all(
+        part in report.read_text() for part in ("Skipped: the control", "Skipped: Table 2", "| M3")
+    )
+    assert (
+        "data fetch voc"
+        in patchbench("reproduce", "--suite", "mine.toml", "--retrain", fails=True).stderr
+    )
