@@ -3,29 +3,29 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 import click
-from platformdirs import user_cache_path
 
 from attacks import ATTACKS
 from benchmark import __version__
-from benchmark.catalogue import DETECTORS, DOWNLOADS, SUITES
-from benchmark.errors import UserError, blaming
+from benchmark.catalogue import DEFAULT_DATA_ROOT, DEFAULT_STORE, DETECTORS, DOWNLOADS, SUITES
+from benchmark.errors import UserError, blaming, explain
 from defenses import DEFENSES
 
 if TYPE_CHECKING:
-    from benchmark.job import Job
+    from benchmark.job import Cell, Job
     from benchmark.workbench import Workbench
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
-_CACHE = user_cache_path("patchbench")
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _EXISTING = click.Path(exists=True, path_type=Path)
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _STEPS = click.IntRange(1, 10**6)
+_SCALE = click.FloatRange(0, 1, min_open=True)
+_FORMATS = {".md": "markdown", ".html": "html", ".csv": "csv", ".tex": "latex"}
 _MANY = "Repeat it, give a comma list, or `all`."
 
 
@@ -49,9 +49,17 @@ _data_root_option = click.option(
     "--data-root",
     type=_FOLDER,
     envvar="PATCHBENCH_DATA",
-    default=_CACHE / "data",
+    default=DEFAULT_DATA_ROOT,
     show_envvar=True,
     help="The folder that holds INRIAPerson, PennFudanPed and VOCdevkit.",
+)
+_cache_option = click.option(
+    "--cache",
+    type=_FOLDER,
+    envvar="PATCHBENCH_CACHE",
+    default=DEFAULT_STORE,
+    show_envvar=True,
+    help="The store of finished work.",
 )
 _model_options = _together(
     click.option(
@@ -60,14 +68,7 @@ _model_options = _together(
     click.option("--detector", metavar="SPEC", help="In place of the suite's detector."),
     click.option("--device", default="auto", help="cpu, cuda or cuda:N."),
     _data_root_option,
-    click.option(
-        "--cache",
-        type=_FOLDER,
-        envvar="PATCHBENCH_CACHE",
-        default=_CACHE / "store",
-        show_envvar=True,
-        help="The store of finished work.",
-    ),
+    _cache_option,
 )
 _job_options = _together(
     _model_options,
@@ -94,18 +95,36 @@ _job_options = _together(
 )
 
 
-def _job(
-    suite: str, data_root: Path, cache: Path, device: str, seed: int = 0, **choices: Any
-) -> "Job":
-    from benchmark.job import Job
-    from benchmark.store import Store
-    from benchmark.suite import Overrides, load_suite
+_grid_options = _together(
+    click.option("--defense", multiple=True, required=True, metavar="SPEC", help=_MANY),
+    click.option(
+        "--attack",
+        multiple=True,
+        required=True,
+        metavar="SPEC",
+        help=f"{_MANY} `standard` is what a ranking needs.",
+    ),
+)
+_run_options = _together(
+    _job_options,
+    click.option(
+        "--ray", metavar="local|ADDRESS", help="Run the steps side by side, as Ray tasks."
+    ),
+    click.option("--out", type=_FOLDER, default="results", help="Where records and pictures go."),
+)
 
-    overrides = Overrides(**choices)
-    resolved = load_suite(suite).overridden(overrides)
-    return Job(
-        resolved, DEFENSES, ATTACKS, data_root, Store(cache), device, seed, overrides.retrain
-    )
+
+def _job(**options: Any) -> "Job":
+    from leaderboard.running import make_job
+
+    return make_job(**options)
+
+
+def _cells(defense: tuple[str, ...], attack: tuple[str, ...]) -> list["Cell"]:
+    defenses, attacks = DEFENSES.select(defense), ATTACKS.select(attack)
+    from benchmark.grid import every_pair
+
+    return every_pair(defenses, attacks)
 
 
 def _workbench(**options: Any) -> "Workbench":
@@ -123,10 +142,10 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:
+        except (BrokenPipeError, click.ClickException, click.Abort, click.exceptions.Exit):
             raise
-        except (UserError, OSError, FloatingPointError) as error:
-            raise click.ClickException(str(error)) from error
+        except Exception as error:
+            raise click.ClickException(explain(error)) from error
 
 
 @click.group(
@@ -138,48 +157,127 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--defense", multiple=True, required=True, metavar="SPEC", help=_MANY)
-@click.option("--attack", multiple=True, required=True, metavar="SPEC", help=_MANY)
-@_job_options
-@click.option("--out", type=_FOLDER, default="results", help="Where records and pictures go.")
+@_grid_options
+@click.option("--scale", type=_SCALE, help="The patch's side, over the box's diagonal.")
+@_run_options
+@click.option("--dry-run", is_flag=True, help="List the steps, which are cached, and the time.")
 @_json_option
 def run(
-    defense: tuple[str, ...], attack: tuple[str, ...], out: Path, as_json: bool, **options: Any
+    defense: tuple[str, ...],
+    attack: tuple[str, ...],
+    out: Path,
+    dry_run: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Run every defense against every attack."""
-    defenses, attacks = DEFENSES.select(defense), ATTACKS.select(attack)
-    job = _job(**options)
-    from benchmark.grid import run_grid
-    from leaderboard.summary import summarise_run
+    cells, job = _cells(defense, attack), _job(**options)
+    from leaderboard.running import run_cells
+    from leaderboard.summary import summarise_forecast, summarise_run
 
-    results = run_grid(job, defenses, attacks, out)
+    if dry_run:
+        from benchmark.forecast import forecast
+
+        steps = forecast(job, cells)
+        _echo_json(list(map(vars, steps))) if as_json else click.echo(summarise_forecast(steps))
+        return
+    report = run_cells(job, cells, out)
     if as_json:
-        _echo_json([row for result in results for row in result.rows()])
-    click.echo(summarise_run(job.suite, results), err=as_json)
-    if problems := [result.problem for result in results if result.problem]:
-        raise click.ClickException("\n".join(problems))
+        _echo_json(report.rows())
+    click.echo(summarise_run(report), err=as_json)
+    report.raise_problems()
 
 
 @main.command()
 @click.argument("folders", nargs=-1, type=_EXISTING, metavar="[DIR]...")
-@click.option("--format", type=click.Choice(["markdown"]), default="markdown", expose_value=False)
 @click.option(
-    "--out", type=click.File("w", "utf-8", atomic=True), default="-", help="A file to write to."
+    "--format",
+    "format_",
+    type=click.Choice(list(_FORMATS.values())),
+    help="[default: by the suffix of --out, or markdown]",
 )
-def leaderboard(folders: tuple[Path, ...], out: IO[str]) -> None:
-    """Rank the results under each DIR (by default ./results)."""
-    from benchmark.records import read_records
-    from leaderboard.boards import build_boards
-    from leaderboard.markdown import render_markdown
+@click.option(
+    "--published/--no-published",
+    default=None,
+    help="Show all the published boards, or no published row.  [default: the rows that compare]",
+)
+@click.option("--out", type=_FILE, help="A file to write to, in place of stdout.")
+def leaderboard(
+    folders: tuple[Path, ...], format_: str | None, published: bool | None, out: Path | None
+) -> None:
+    """Rank the results under each DIR (by default ./results) among the published ones."""
+    from benchmark.store import write_atomically
+    from leaderboard.formats import gather, render
 
-    text = render_markdown(build_boards(read_records(folders or [Path("results")])))
-    out.write(text)
+    format_ = format_ or _FORMATS.get(out.suffix.lower() if out else "", "markdown")
+    content = render(gather(folders, published), format_).encode()
+    write_atomically(out, content) if out else click.echo(content, nl=False)
 
 
 @main.command()
-@_job_options
+@click.option("--defense", multiple=True, default=["all"], metavar="SPEC", help=_MANY)
+@_run_options
+@_json_option
+def verify(defense: tuple[str, ...], out: Path, as_json: bool, **options: Any) -> None:
+    """Score the published patches again, on your copy of the data."""
+    defenses, job = DEFENSES.select(defense), _job(**options)
+    from leaderboard import verification
+    from leaderboard.summary import plain
+
+    report, table = verification.verify(job, defenses, out)
+    if as_json:
+        _echo_json(report.rows())
+    click.echo(
+        f"{plain(table)}\n\n`patchbench leaderboard {out}` ranks these with your own runs.",
+        err=as_json,
+    )
+    report.raise_problems()
+
+
+@main.command()
+@_grid_options
+@click.option(
+    "--scale",
+    "scales",
+    multiple=True,
+    type=_SCALE,
+    default=[0.1, 0.15, 0.2, 0.25, 0.3],
+    help="Repeat it for each size.",
+)
+@_run_options
+def sweep(
+    defense: tuple[str, ...],
+    attack: tuple[str, ...],
+    scales: tuple[float, ...],
+    out: Path,
+    **options: Any,
+) -> None:
+    """Tabulate and plot AP against the size of the patch."""
+    cells, job = _cells(defense, attack), _job(**options)
+    from leaderboard.sweep import sweep
+
+    table, problems = sweep(job, cells, scales, out)
+    if table:
+        click.echo(f"{table}\nWrote {out / 'sweep.md'} and {out / 'sweep.png'}")
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+@main.command()
+@click.argument("detectors", nargs=-1, required=True, metavar="DETECTOR...")
+@click.option("--attack", default="adaptive", metavar="SPEC", help="What fits each patch.")
+@_run_options
+def matrix(detectors: tuple[str, ...], attack: str, out: Path, **options: Any) -> None:
+    """Fit a patch on each detector, and score it on all of them."""
+    spec, job = ATTACKS.parse(attack), _job(**options)
+    from leaderboard.matrix import transfer_matrix
+
+    click.echo(f"{transfer_matrix(job, detectors, spec, out)}\nWrote {out / 'matrix.md'}")
+
+
+@main.command()
+@_run_options
 @click.option("--rounds", type=click.IntRange(0, 20), help="Rounds of adversarial training.")
-@click.option("--out", type=_FOLDER, default="results", help="Where the report and its records go.")
 @click.option(
     "--photos/--no-photos", default=True, help="Whether the report shows the dataset's images."
 )
@@ -192,6 +290,56 @@ def reproduce(out: Path, photos: bool, **options: Any) -> None:
 
 
 @main.command()
+@click.argument("spec")
+@click.option(
+    "--kind", type=click.Choice(["defense", "attack", "detector"]), help="[default: by its form]"
+)
+@_model_options
+def check(spec: str, kind: str | None, **options: Any) -> None:
+    """Test your own defense, attack or detector against its contract."""
+    job = _job(**options)
+    from benchmark import checking
+
+    for verdict, text in checking.check(job, spec, kind):
+        click.echo(f"{verdict:<5} {text}")
+        if verdict == "FAIL":
+            raise click.exceptions.Exit(1)
+
+
+@main.group(invoke_without_command=True)
+@_cache_option
+@click.pass_context
+def cache(context: click.Context, cache: Path) -> None:
+    """Show what the store holds."""
+    from benchmark.housekeeping import inventory
+    from leaderboard.summary import summarise_store
+
+    context.obj = cache
+    if context.invoked_subcommand is None:
+        click.echo(f"{cache}\n\n{summarise_store(inventory(cache))}")
+
+
+@cache.command()
+@click.option(
+    "--unused-for",
+    "days",
+    type=click.FloatRange(0),
+    required=True,
+    metavar="DAYS",
+    help="0 deletes all that is not being made.",
+)
+@click.option("--kind", multiple=True, help="Only this kind, as `cache` lists them.")
+@click.option("--cache", type=_FOLDER, help="The store, if it was not named before `prune`.")
+@click.pass_obj
+def prune(named: Path, days: float, kind: tuple[str, ...], cache: Path | None) -> None:
+    """Delete stored work. Results, and what is being made now, are kept."""
+    from benchmark import housekeeping
+    from leaderboard.summary import summarise_store
+
+    click.echo(f"Deleted:\n\n{summarise_store(housekeeping.prune(cache or named, days, kind))}")
+
+
+@main.command()
 @click.option("--defense", metavar="SPEC", help="Save this defense's model, and not a new M0.")
 @_job_options
 @click.option("--out", type=_FILE, required=True, help="The safetensors file to write.")
@@ -201,14 +349,19 @@ def train(defense: str | None, out: Path, retrain: bool, **options: Any) -> None
     bench = _workbench(retrain=retrain or not defense, **options)
     from leaderboard.summary import percent
 
-    for name, ap in bench.save_model(bench.defended(spec), out).scores.items():
+    card = bench.save_model(bench.defended(spec), out)
+    for name, ap in card.scores.items():
         click.echo(f"{name}: {percent(ap)}")
-    click.echo(f"Saved. Use it with --detector yolov2:weights={out}")
+    use = "--detector yolov2" if card.body else f"--defense {spec.name}"
+    click.echo(f"Saved. Use it with {use}:weights={out}")
 
 
 @main.command()
 @click.option(
-    "--data", type=_EXISTING, required=True, help="A dataset's folder, or a COCO JSON file."
+    "--data",
+    type=click.Path(path_type=Path),
+    required=True,
+    help="A dataset's folder, or a COCO JSON file.",
 )
 @click.option("--detections", type=_EXISTING_FILE, help="A COCO results file.")
 @click.option("--defense", metavar="SPEC", help="Or run this on the images, with nothing pasted.")
@@ -318,18 +471,22 @@ def fetch(name: str, mirror: str | None, data_root: Path) -> None:
 
 
 @data.command()
-@click.argument("path", type=_EXISTING)
+@click.argument("path", type=click.Path(path_type=Path))
+@click.option(
+    "--out", type=_FILE, help="The picture.  [default: results/inspect.png, and none with --json]"
+)
 @_json_option
-def inspect(path: Path, as_json: bool) -> None:
-    """Show what patchbench reads from a dataset."""
-    from benchmark.data.sources import read_path
+def inspect(path: Path, out: Path | None, as_json: bool) -> None:
+    """Show what patchbench reads from a dataset, and what is wrong with it."""
+    from benchmark.data.inspection import draw_samples, inspected
+    from benchmark.data.paths import read_path
     from leaderboard.summary import summarise_dataset
 
-    dataset = read_path(path)
-    if as_json:
-        _echo_json(dataset.as_json())
-    else:
-        click.echo(summarise_dataset(dataset))
+    dataset, sound = inspected(read_path(path))
+    _echo_json(dataset.as_json()) if as_json else click.echo(summarise_dataset(dataset))
+    if sound and (out := out or (None if as_json else Path("results/inspect.png"))):
+        draw_samples(sound, out)
+        click.echo(f"Drew some of it in {out}", err=as_json)
 
 
 @data.command("export")
@@ -345,8 +502,9 @@ def export_data(attack: str, split: str, out: Path, **options: Any) -> None:
     from benchmark.patched_dataset import export_coco
 
     dataset = bench.splits.i0 if split == "I0" else bench.splits.i1
-    patches = bench.attack(bench.detector, spec).pixels
-    click.echo(f"Wrote {export_coco(dataset, patches, bench.context, out)}")
+    click.echo(
+        f"Wrote {export_coco(dataset, bench.attack(bench.detector, spec), bench.context, out)}"
+    )
 
 
 @main.command("list")

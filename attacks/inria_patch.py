@@ -6,7 +6,7 @@ predecessor's P0 patches. Nothing is ever trained on P1.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Literal
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from attacks.thys import OBJECTIVES
 from benchmark.catalogue import SHIPPED
 from benchmark.context import Context
-from benchmark.contracts import Attack, Patches, Victim
+from benchmark.contracts import Attack, Patches, Setup, Victim
 from benchmark.data.frames import Frame
 from benchmark.detectors.base import Detector, Trainable, trainable, why_untrainable
 from benchmark.detectors.weights import load_yolov2
@@ -26,6 +26,7 @@ from benchmark.patches import load_patch, patch_fingerprint, save_patch
 from benchmark.placement import draw_footprint
 from benchmark.printing import threat_key
 from benchmark.settings import Fitting, PatchSet, Threat, Training
+from benchmark.steps import Cost, Step
 from benchmark.store import write_atomically
 
 FOLDER = "inria-patch"
@@ -109,7 +110,7 @@ class InriaPatch:
 
     def model(self, index: int) -> Trainable:
         if index not in self._models:
-            if self.shipped and index <= self.shipped.patch_set.rounds:
+            if self.ships(index):
                 self._models[index] = load_yolov2(SHIPPED / f"m{index}.safetensors")
             else:
                 edit = PastePatches(self.patches("P0", [index - 1]), self._suite.threat, _SHARE)
@@ -119,16 +120,21 @@ class InriaPatch:
 
     def patches(self, name: SetName, models: Sequence[int] | None = None) -> list[Tensor]:
         """The set's patches against some models, by default all of them."""
+        return [patch for place in self.places(name, models) for patch in self.run(*place)[1]]
+
+    def places(self, name: SetName, models: Sequence[int] | None = None) -> list[tuple[int, int]]:
+        """The model and the number of each of the set's runs."""
         last = self._suite.patch_set.runs - 1
         numbers = [last] if name == "P1" else range(last)
         indices = range(self.rounds + 1) if models is None else models
-        return [
-            patch for model in indices for number in numbers for patch in self.run(model, number)[1]
-        ]
+        return [(model, number) for model in indices for number in numbers]
+
+    def ships(self, model: int) -> bool:
+        return self.shipped is not None and model <= self.shipped.patch_set.rounds
 
     def run(self, model: int, number: int) -> tuple[Run, list[Tensor]]:
         runs = self._suite.patch_set.runs
-        if self.shipped and model <= self.shipped.patch_set.rounds:
+        if self.shipped and self.ships(model):
             run = self.shipped.runs[model * runs + number]
             return run, [load_patch(SHIPPED / FOLDER / file) for file in run.files]
         # Attacks use run 0, so no defense trains on the run that it is then attacked with.
@@ -169,8 +175,42 @@ class InriaPatch:
     @cached_property
     def _fitting_context(self) -> Context:
         """Models train on these patches, so the held-out images stay out of them too."""
-        suite = self._suite.changed({"fitting": {"steps": self._suite.patch_set_steps}})
-        return replace(self._context, suite=suite, i0=self._context.training_data()[0])
+        brief = self._context.with_fitting(steps=self._suite.patch_set_steps)
+        return replace(brief, i0=self._context.training_data()[0])
+
+
+class InriaPatchSteps:
+    """The work behind an `InriaPatch`. What is shipped takes no step."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._suite = setup, setup.context.suite
+        self.planned = InriaPatch(setup.stand_in, setup.context)
+        self.model = cache(self._model)
+
+    def patches(self, name: SetName, models: Sequence[int] | None = None) -> list[Step]:
+        return [
+            Step(
+                f"Fit Inria-Patch run {number} against M{model}",
+                partial(self._fit, model, number),
+                Cost.of_fitting(self._suite, self._suite.patch_set_steps),
+                self.model(model),
+            )
+            for model, number in self.planned.places(name, models)
+            if not self.planned.ships(model)
+        ]
+
+    def _model(self, index: int) -> tuple[Step, ...]:
+        if index == 0 or self.planned.ships(index):
+            return self._setup.needs
+        cost = Cost.of_training(self._suite, self._suite.defense_training)
+        needs = tuple(self.patches("P0", [index - 1]))
+        return (Step(f"Train M{index}", lambda: self._real().model(index), cost, needs),)
+
+    def _fit(self, model: int, number: int) -> None:
+        self._real().run(model, number)
+
+    def _real(self) -> InriaPatch:
+        return InriaPatch(self._setup.detector(), self._setup.context)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -184,6 +224,9 @@ class P0(Attack):
 
     def unsupported(self, detector: Detector) -> str | None:
         return why_untrainable(detector)
+
+    def needs(self, setup: Setup) -> Sequence[Step]:
+        return InriaPatchSteps(setup).patches(self.name)
 
     def fit(self, victim: Victim, context: Context) -> Patches:
         return Patches(InriaPatch(victim.undefended, context).patches(self.name))

@@ -3,27 +3,31 @@
 It lowers the highest score in each image, and needs a detector with `candidates`.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from torch import Tensor
 
 from benchmark.context import Context
-from benchmark.contracts import Attack, Patches, Victim
-from benchmark.detectors.base import NO_GRADIENT, Candidates, Detector, Differentiable
-from benchmark.fitting import Objective
-from benchmark.selection import strongest
+from benchmark.contracts import Patches, Setup, Victim
+from benchmark.detectors.base import Detector
+from benchmark.detectors.candidates import Candidates
+from benchmark.gradient_attack import Descent
+from benchmark.losses import Objective, Targets, per_person_loss
+from benchmark.steps import Cost, Step
 
 
-def _objectness(found: Candidates, target: int) -> Tensor:
+def _objectness(found: Candidates, targets: Targets) -> Tensor:
     return _highest(found.objectness)
 
 
-def _class_probability(found: Candidates, target: int) -> Tensor:
-    return _highest(found.class_probabilities[..., target])
+def _class_probability(found: Candidates, targets: Targets) -> Tensor:
+    return _highest(found.class_probabilities[..., targets.index])
 
 
-def _product(found: Candidates, target: int) -> Tensor:
-    return _highest(found.objectness * found.class_probabilities[..., target])
+def _product(found: Candidates, targets: Targets) -> Tensor:
+    return _highest(found.objectness * found.class_probabilities[..., targets.index])
 
 
 def _highest(scores: Tensor) -> Tensor:
@@ -34,21 +38,39 @@ OBJECTIVES = {
     "obj": Objective("P_obj", _objectness),
     "cls": Objective("P_cls", _class_probability),
     "product": Objective("P_obj x P_cls", _product),
+    "person": Objective("the per-person loss", per_person_loss),
 }
 
 
-class Whitebox(Attack):
-    def __init__(self, objective: Literal["obj", "cls", "product"] = "obj") -> None:
-        self._objective = OBJECTIVES[objective]
-
-    def unsupported(self, detector: Detector) -> str | None:
-        return None if isinstance(detector, Differentiable) else NO_GRADIENT
-
-    def fit(self, victim: Victim, context: Context) -> Patches:
-        fit = context.fit_patch(victim.defended, self._objective)
-        return Patches([strongest(fit.snapshots, victim.defended, context)], fit.history)
+class Whitebox(Descent):
+    def __init__(self, objective: Literal["obj", "cls", "product", "person"] = "obj") -> None:
+        super().__init__(OBJECTIVES[objective])
 
 
 class Transfer(Whitebox):
+    def needs(self, setup: Setup) -> Sequence[Step]:
+        name = f"Fit {self.objective.name} against the undefended detector"
+        return [
+            Step(
+                name,
+                lambda: self.against(setup.detector(), setup.context),
+                super().cost(setup),
+                setup.needs,
+            )
+        ]
+
+    def cost(self, setup: Setup) -> Cost:
+        return Cost()
+
     def fit(self, victim: Victim, context: Context) -> Patches:
-        return super().fit(Victim(victim.undefended, victim.undefended), context)
+        return self.against(victim.undefended, context)
+
+    def against(self, undefended: Detector, context: Context) -> Patches:
+        return self.follow(undefended, Victim(undefended, undefended), context)
+
+
+class Decoy(Transfer):
+    """A control. Patches are only ever seen on people, so a defense may learn that one is."""
+
+    def fit(self, victim: Victim, context: Context) -> Patches:
+        return replace(super().fit(victim, context), siting="background", history=None)

@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from benchmark.registry import Entry, Registry
 
 SHIPPED = Path(__file__).with_name("shipped")
+DEFAULT_DATA_ROOT = user_cache_path("patchbench") / "data"
+DEFAULT_STORE = user_cache_path("patchbench") / "store"
 
 SUITES = {
     "sample": "Pedestrian scenes drawn by code. Needs no data, and is not ranked with photographs.",
@@ -20,6 +24,23 @@ DETECTORS = Registry(
         "yolov2": Entry(
             "benchmark.detectors.weights:load_yolov2",
             "The shipped compact YOLOv2, or weights=FILE as written by `train`.",
+        ),
+        "darknet": Entry(
+            "benchmark.detectors.darknet:load_darknet",
+            "YOLOv2 to v4 and Yolo-Fastest: darknet:cfg=FILE,weights=FILE,names=FILE.",
+        ),
+        "torchvision": Entry(
+            "benchmark.detectors.torchvision_models:load_torchvision",
+            "Faster R-CNN, RetinaNet, FCOS or SSD: torchvision:name=ssd300_vgg16. "
+            "Its weights are a pickle, read as tensors only.",
+        ),
+        "hf": Entry(
+            "benchmark.detectors.huggingface:load_huggingface",
+            "From Hugging Face: hf:name=facebook/detr-resnet-50.",
+        ),
+        "ultralytics": Entry(
+            "benchmark.detectors.ultralytics_yolo:load_ultralytics",
+            "ultralytics:weights=FILE.pt. That file is a pickle and can run code, so trust it.",
         ),
     },
 )

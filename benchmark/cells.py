@@ -1,113 +1,203 @@
-"""One cell of the grid: build the defense, run the attack, score both splits, and draw."""
+"""One cell of the grid: run the attack on the defense, score both splits, and draw."""
 
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from statistics import fmean
+
+import numpy as np
 
 from benchmark import __version__
-from benchmark.contracts import Attack, Defense
-from benchmark.errors import UnsupportedError
+from benchmark.contracts import Patches
+from benchmark.data.dataset import Dataset
+from benchmark.evaluation import Evaluation, evaluate
+from benchmark.flags import ABOVE_CLEAN, MARGIN, NO_EFFECT, NOT_CONVERGED, RANDOM, ZERO_GRADIENT
 from benchmark.hashing import digest
-from benchmark.job import Job, libraries
-from benchmark.patches import patch_fingerprint, save_patch
+from benchmark.job import Cell, libraries
+from benchmark.latency import detection_seconds
+from benchmark.metrics import mistaken_share, resampled_aps, seen_objects
+from benchmark.patches import load_patch, patch_fingerprint, save_patch
 from benchmark.pictures import draw_gallery, draw_loss_curve, draw_sheet
 from benchmark.placement import PATCH_CLASS
+from benchmark.plugins import make_attack
 from benchmark.printing import threat_key
-from benchmark.progress import notice
-from benchmark.records import SPLITS, SUFFIX, DataUsed, Protocol, Record
-from benchmark.registry import Spec
-from benchmark.store import write_atomically
+from benchmark.randomness import DRAWS, is_random
+from benchmark.records import SUFFIX, DataUsed, Protocol, Record, SplitName, read_record
 from benchmark.workbench import Workbench
 
+_LATENCY_REPEATS = 5
+_GLANCE = 2
 
-class CellRunner:
-    """Making one checks every name, option and pair, before any cell starts."""
 
-    def __init__(self, job: Job, cells: list[tuple[Spec, Spec]]) -> None:
-        self._bench = bench = Workbench(job)
-        self._datasets = dict(zip(SPLITS, (job.splits.i0, job.splits.i1), strict=True))
-        defenses: dict[Spec, Defense] = {spec: job.defenses.create(spec) for spec, _ in cells}
-        attacks: dict[Spec, Attack] = {spec: job.attacks.create(spec) for _, spec in cells}
-        self._protocol = self._describe_protocol()
-        self._unsupported = {}
-        for defense, attack in cells:
-            if reason := defenses[defense].unsupported(bench.detector) or attacks[
-                attack
-            ].unsupported(bench.detector):
-                self._unsupported[defense, attack] = reason
-                notice(f"{defense} against {attack} is unsupported: {reason}")
-
-    def run(self, defense: Spec, attack: Spec, folder: Path) -> None:
-        """Write the cell's records and pictures into `folder`."""
-        if reason := self._unsupported.get((defense, attack)):
-            raise UnsupportedError(reason)
-        bench = self._bench
-        scoring, target = bench.suite.scoring, bench.suite.threat.target
-        defended = bench.defended(defense)
-        made = bench.attack(defended, attack)
-        for split, dataset in self._datasets.items():
-            clean, attacked = (
-                bench.evaluate(defended, dataset, worn) for worn in ((), made.pixels)
+class CellRun:
+    def __init__(self, bench: Workbench, cell: Cell) -> None:
+        self._bench, self._cell = bench, cell
+        self._scoring, self._target = bench.suite.scoring, bench.suite.threat.target
+        self._defended = defended = bench.defended(cell.defense)
+        if cell.earlier:
+            record, patch = (
+                read_record(cell.earlier),
+                load_patch(cell.earlier.with_name("patch.png")),
             )
-            before, after = clean.score(target, scoring), attacked.score(target, scoring)
-            finds_patches = PATCH_CLASS in defended.classes
-            record = Record(
-                defense=str(defense),
-                attack=str(attack),
-                split=split,
-                clean_ap=before.ap,
-                ap=after.ap,
-                clean_recall=before.recall,
-                recall=after.recall,
-                clean_false_positives=before.false_positives,
-                false_positives=after.false_positives,
-                patch_ap=attacked.score(PATCH_CLASS, scoring).ap if finds_patches else None,
-                seed=bench.job.seed,
-                defense_fingerprint=defended.fingerprint(),
-                patch_fingerprint=patch_fingerprint(made.pixels),
-                protocol=self._protocol,
-                seconds={
-                    "fitting": made.history.seconds if made.history else 0,
-                    "scoring": attacked.seconds,
-                },
-                compute=str(bench.context.compute),
-                versions={"patchbench": __version__, **libraries()},
+            self._made, self._version = (
+                Patches([patch], siting=record.siting),
+                record.attack_version,
             )
-            write_atomically(folder / f"{split}{SUFFIX}", record.model_dump_json(indent=1).encode())
-            if split == "I1":
-                sheet = draw_sheet(dataset, clean, attacked, made.pixels, bench.context)
-                sheet.suptitle(f"{defense} against {attack}, on {dataset.name}", parse_math=False)
-                sheet.savefig(folder / "sheet.png")
+        else:
+            self._version = make_attack(bench.job.attacks, cell.attack).version
+            self._made = bench.attack(defended, cell.attack)
+        exact, image = bench.compute.exact, bench.first_image()
+        self._draws = DRAWS if is_random(defended.frozen(exact), image, self._scoring) else 1
+        (self._latency,) = detection_seconds(
+            [defended], image, self._scoring, exact, _LATENCY_REPEATS
+        )
+
+    def write(self, folder: Path) -> None:
+        """The cell's records and pictures."""
+        bench, made = self._bench, self._made
+        for split, dataset in datasets(bench, self._cell).items():
+            clean = self._evaluations(dataset, Patches([]))
+            attacked = self._evaluations(dataset, made)
+            self._record(split, clean, attacked).save(folder / f"{split}{SUFFIX}")
+        context = replace(bench.context, siting=made.siting)
+        sheet = draw_sheet(dataset, clean[0], attacked[0], made.pixels, context)
+        title = f"{self._cell.defense} against {self._cell.attack}, on {dataset.name}"
+        sheet.suptitle(title, parse_math=False)
+        sheet.savefig(folder / "sheet.png")
         if len(made.pixels) == 1:
             save_patch(made.pixels[0], folder / "patch.png")
         elif made.pixels:
-            draw_gallery({str(attack): made.pixels}).savefig(folder / "gallery.png")
+            draw_gallery({str(self._cell.attack): made.pixels}).savefig(folder / "gallery.png")
         if made.history:
             draw_loss_curve(made.history).savefig(folder / "loss.png")
 
-    def _describe_protocol(self) -> Protocol:
-        suite, fingerprint = self._bench.suite, self._bench.detector.fingerprint()
-        data = {
-            split: DataUsed(
-                name=d.name,
-                fingerprint=d.fingerprint,
-                images=len(d.samples),
-                drawn=d.format == "drawn",
-            )
-            for split, d in self._datasets.items()
+    def _evaluations(self, dataset: Dataset, worn: Patches) -> list[Evaluation]:
+        return [
+            self._bench.evaluate(self._defended, dataset, worn.pixels, worn.siting, draw)
+            for draw in range(self._draws)
+        ]
+
+    def _record(
+        self, split: SplitName, clean: list[Evaluation], attacked: list[Evaluation]
+    ) -> Record:
+        """AP is the mean over a random defense's draws. Counts are those of the first."""
+        bench, made, target, scoring = self._bench, self._made, self._target, self._scoring
+        before, after = ([each.score(target, scoring) for each in run] for run in (clean, attacked))
+        clean_aps, aps = ([score.ap or 0.0 for score in run] for run in (before, after))
+        seen, still_seen = (
+            seen_objects(run[0].truths, run[0].detections, target, scoring)
+            for run in (clean, attacked)
+        )
+        first, rose = attacked[0], fmean(aps) > fmean(clean_aps) + MARGIN
+        return Record(
+            defense=str(self._cell.defense),
+            attack=str(self._cell.attack),
+            split=split,
+            clean_ap=fmean(clean_aps),
+            ap=fmean(aps),
+            flags=self._flags + [ABOVE_CLEAN] * rose,
+            clean_recall=before[0].recall,
+            recall=after[0].recall,
+            clean_false_positives=before[0].false_positives,
+            false_positives=after[0].false_positives,
+            patch_ap=first.score(PATCH_CLASS, scoring).ap
+            if PATCH_CLASS in self._defended.classes
+            else None,
+            seed=bench.job.seed,
+            defense_fingerprint=self._defended.fingerprint(),
+            patch_fingerprint=patch_fingerprint(made.pixels),
+            protocol=self._protocol,
+            seconds={
+                "fitting": made.history.seconds if made.history else 0,
+                "scoring": first.seconds,
+            },
+            compute=str(bench.compute),
+            versions={"patchbench": __version__, **libraries()},
+            attack_version=self._version,
+            siting=made.siting,
+            surrogate_gradient=bool(made.history and made.history.surrogate),
+            rescored=self._cell.earlier is not None,
+            hidden=100 * float((~still_seen[seen]).mean()) if seen.any() else None,
+            decoy_rate=mistaken_share(first.truths, first.detections, PATCH_CLASS, target, scoring)
+            if made.siting == "background"
+            else None,
+            latency_ms=1000 * self._latency,
+            ap_draws=aps if self._draws > 1 else [],
+            clean_resampled=self._resampled(clean) if split == "I1" else [],
+            resampled=self._resampled(attacked) if split == "I1" else [],
+        )
+
+    def _resampled(self, draws: list[Evaluation]) -> list[float]:
+        aps = [resampled_aps(d.truths, d.detections, self._target, self._scoring) for d in draws]
+        mean: list[float] = np.mean(aps, axis=0).round(2).tolist()
+        return mean
+
+    @cached_property
+    def _flags(self) -> list[str]:
+        history = self._made.history
+        raised = {
+            ZERO_GRADIENT: self._made.blind,
+            NOT_CONVERGED: history and history.is_still_falling(),
+            RANDOM: self._draws > 1,
+            NO_EFFECT: self._has_no_effect(),
         }
-        # Content counts, and not what a suite calls it or where its files lie.
-        rules = suite.model_dump(
-            include={"version", "scoring", "fitting", "patch_set", "defense_training"}
+        return [flag for flag, applies in raised.items() if applies]
+
+    def _has_no_effect(self) -> bool:
+        bench, made = self._bench, self._made
+        both, unseen = (self._defended, bench.detector), bench.splits.i1
+        if self._defended is bench.detector:
+            return False
+        # Nearly every defense differs on the first images, which saves scoring the rest.
+        glance, context = unseen.pick(_GLANCE, "glance"), replace(bench.context, siting=made.siting)
+        return _agree(
+            *(evaluate(d, glance, made.pixels, context, shown=False) for d in both)
+        ) and _agree(*(bench.evaluate(d, unseen, made.pixels, made.siting) for d in both))
+
+    @cached_property
+    def _protocol(self) -> Protocol:
+        return describe_protocol(self._bench)
+
+
+def datasets(bench: Workbench, cell: Cell) -> dict[SplitName, Dataset]:
+    return (
+        {"I1": bench.splits.i1} if cell.earlier else {"I0": bench.splits.i0, "I1": bench.splits.i1}
+    )
+
+
+def describe_protocol(bench: Workbench) -> Protocol:
+    suite, fingerprint = bench.suite, bench.detector.fingerprint()
+    both: dict[SplitName, Dataset] = {"I0": bench.splits.i0, "I1": bench.splits.i1}
+    data = {
+        split: DataUsed(
+            name=dataset.name,
+            fingerprint=dataset.fingerprint,
+            images=len(dataset.samples),
+            drawn=dataset.format == "drawn",
+            model_labelled=dataset.format == "model-labelled",
         )
-        return Protocol(
-            id=digest(
-                rules,
-                threat_key(suite.threat),
-                fingerprint,
-                [used.fingerprint for used in data.values()],
-            ),
-            suite=suite.name,
-            detector=suite.detector or f"{suite.base_training.body} YOLOv2, trained by the suite",
-            detector_fingerprint=fingerprint,
-            data=data,
-            settings=suite.model_dump(mode="json"),
-        )
+        for split, dataset in both.items()
+    }
+    # Content counts, and not what a suite calls it or where its files lie.
+    rules = suite.model_dump(
+        include={"version", "scoring", "fitting", "patch_set", "defense_training"}
+    )
+    contents = [used.fingerprint for used in data.values()]
+    trained = suite.backbone or f"{suite.base_training.body} YOLOv2"
+    return Protocol(
+        id=digest(rules, threat_key(suite.threat), fingerprint, contents),
+        suite=suite.name,
+        detector=suite.detector or f"{trained}, trained by the suite",
+        detector_fingerprint=fingerprint,
+        data=data,
+        settings=suite.model_dump(mode="json"),
+    )
+
+
+def _agree(one: Evaluation, other: Evaluation) -> bool:
+    return all(
+        a.boxes.shape == b.boxes.shape
+        and np.allclose(a.scores, b.scores, atol=1e-4)
+        and np.allclose(a.boxes, b.boxes, atol=0.05)
+        for a, b in zip(one.detections, other.detections, strict=True)
+    )

@@ -3,27 +3,29 @@
 import copy
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from pydantic_core import to_jsonable_python
+from torch import Tensor
 
 from benchmark import fitting, training
 from benchmark.compute import Compute
 from benchmark.data.dataset import Dataset, Sample
 from benchmark.data.frames import Frame, Frames
-from benchmark.detectors.base import NO_GRADIENT, Detector, Differentiable, Trainable
+from benchmark.detectors.base import Detector, Learner
 from benchmark.detectors.weights import load_weights, save_weights
-from benchmark.errors import UnsupportedError
-from benchmark.fitting import Fit, Objective, PatchFitter
+from benchmark.fitting import Fit, PatchFitter
+from benchmark.losses import Objective
+from benchmark.patches import patch_fingerprint
 from benchmark.printing import threat_key
-from benchmark.settings import Training
+from benchmark.settings import Siting, Training
 from benchmark.store import Store, write_atomically
 from benchmark.suite import Suite
 
-T = TypeVar("T", bound=Trainable)
+T = TypeVar("T", bound=Learner)
 
 
 class FrameEdit(Protocol):
@@ -40,7 +42,8 @@ class FrameEdit(Protocol):
 class Context:
     """Holds no test data. `training_data` gives I0 less its held-out part, then the rest.
 
-    With `retrain`, nothing that is shipped may stand in for training.
+    With `retrain`, nothing that is shipped may stand in for training. `plugin` is a digest of
+    the user's code that holds this context, and is in the key of all that the code has made.
     """
 
     suite: Suite
@@ -51,27 +54,41 @@ class Context:
     seed: int
     retrain: bool = False
     frames: Frames = field(default_factory=Frames)
+    plugin: str = ""
+    siting: Siting = "person"
 
-    def fit_patch(self, detector: Detector, objective: Objective, run: int = 0) -> Fit:
-        """A patch against `detector`, from the store if it is there. Each `run` is independent."""
-        if not isinstance(detector, Differentiable):
-            raise UnsupportedError(NO_GRADIENT)
+    def with_fitting(self, **changes: object) -> "Context":
+        return replace(self, suite=self.suite.changed({"fitting": changes}))
+
+    def fitting_key(self, detector: Detector, objective: str, run: int = 0) -> dict[str, object]:
+        """All that decides a patch which is fitted against `detector`."""
         suite = self.suite
-        key = {
-            "version": fitting.VERSION,
-            "detector": detector.fingerprint(),
-            "objective": objective.name,
-            "data": self.i0.fingerprint,
-            "threat": threat_key(suite.threat),
-            "fitting": suite.fitting,
-            "image_size": suite.scoring.image_size,
-            "seed": [self.seed, run],
-            "compute": str(self.compute),
-        }
+        return self._signed(
+            {
+                "version": fitting.VERSION,
+                "detector": detector.fingerprint(),
+                "objective": objective,
+                "data": self.i0.fingerprint,
+                "threat": threat_key(suite.threat),
+                "fitting": suite.fitting,
+                "image_size": suite.scoring.image_size,
+                "seed": [self.seed, run],
+                "compute": str(self.compute),
+            }
+        )
+
+    def fit_patch(
+        self, detector: Detector, objective: Objective, run: int = 0, start: Tensor | None = None
+    ) -> Fit:
+        """A patch against `detector`, from the store if it is there. Each `run` is independent."""
+        key = self.fitting_key(detector, objective.name, run)
+        if start is not None:
+            key["start"] = patch_fingerprint([start])
 
         def make(folder: Path) -> None:
+            seed = self.seed, run
             fitter = PatchFitter(
-                detector, objective, self.i0, suite, self.compute, self.frames, (self.seed, run)
+                detector, objective, self.i0, self.suite, self.compute, self.frames, seed, start
             )
             fitter.run(folder).save(folder)
 
@@ -109,8 +126,11 @@ class Context:
             save_weights(model, folder / "weights.safetensors")
             write_atomically(folder / "cost.json", json.dumps({"seconds": seconds}).encode())
 
-        folder = self.store.fetch("models", key, make)
+        folder = self.store.fetch("models", self._signed(key), make)
         trained = copy.deepcopy(start).eval()
         load_weights(trained, folder / "weights.safetensors")
         trained.recipe = to_jsonable_python(key) | json.loads((folder / "cost.json").read_bytes())
         return trained
+
+    def _signed(self, key: dict[str, object]) -> dict[str, object]:
+        return key | {"plugin": self.plugin} if self.plugin else key

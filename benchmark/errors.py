@@ -1,8 +1,21 @@
 """The failures that are reported to the user as a message, with no traceback."""
 
+import errno
+import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib.util import find_spec
+from pathlib import Path
+from textwrap import shorten
+
+_PRODUCT = Path(__file__).parent.parent
+_NOT_THE_USERS = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *(str(_PRODUCT / name) for name in ("benchmark", "leaderboard", "cli.py", "patchbench.py")),
+    "<",
+)
 
 
 class UserError(Exception):
@@ -31,7 +44,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:
 @contextmanager
 def blaming(subject: object, *kinds: type[Exception]) -> Iterator[None]:
     """Turn a library's complaint into one line that names the file or option at fault."""
-    caught: tuple[type[Exception], ...] = (OSError, ValueError, *kinds)
+    caught: tuple[type[Exception], ...] = (OSError, ValueError, RecursionError, *kinds)
     try:
         yield
     except caught as error:
@@ -45,4 +58,39 @@ def _reason(error: Exception) -> str:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         return f"{place}: {first['msg']}" if place else first["msg"]
-    return getattr(error, "strerror", None) or str(error)
+    if isinstance(error, UnicodeDecodeError):
+        line = error.object.count(b"\n", 0, error.start) + 1
+        return f"line {line} is not UTF-8 text. Save the file as UTF-8."
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    return getattr(error, "strerror", None) or shorten(str(error) or type(error).__name__, 400)
+
+
+def require(module: str, extra: str) -> None:
+    if find_spec(module) is None:
+        raise UserError(
+            f"This needs {module}, which is not installed. "
+            f"In patchbench's folder, run: pip install '.[{extra}]'"
+        )
+
+
+def explain(error: BaseException) -> str:
+    """Any failure in a line or two. One in a user's code gets the line that raised it."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in {errno.ENOSPC, errno.EDQUOT}:
+        where = f" at {error.filename}" if error.filename else ""
+        return (
+            f"The disk is full{where}. Free some space (see `patchbench cache`) and run the "
+            "command again. Finished work is kept."
+        )
+    kind = type(error).__name__
+    if "MemoryError" in kind or "can't allocate memory" in str(error):
+        return (
+            "Out of memory. Lower `batch` or `image_size` in a suite file, or use another "
+            "--device. Finished work is kept."
+        )
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    place = f"{theirs[-1].filename}, line {theirs[-1].lineno}: " if theirs else ""
+    return f"{place}{kind}: {' '.join(str(error).split())}"

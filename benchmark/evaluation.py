@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from benchmark.context import Context
 from benchmark.data.dataset import Annotation, Box, Dataset, Sample, Truth
 from benchmark.data.frames import Frame, by_shape, stack
 from benchmark.detectors.base import Detector
-from benchmark.errors import blaming
+from benchmark.errors import UserError, blaming
 from benchmark.hashing import stream
 from benchmark.job import libraries
 from benchmark.metrics import ClassScore, Detections, score_class
@@ -24,6 +24,7 @@ from benchmark.patches import patch_fingerprint
 from benchmark.placement import draw_footprint
 from benchmark.printing import threat_key
 from benchmark.progress import track
+from benchmark.randomness import seeded
 from benchmark.settings import Scoring
 from benchmark.store import write_atomically
 
@@ -74,16 +75,18 @@ def attacked_frames(
     paster, results = Paster(context.suite.threat), []
     for frame in frames:
         rng = stream("scoring", context.seed, frame.id)
-        footprint = draw_footprint(frame, context.suite.threat, rng)
+        footprint = draw_footprint(frame, context.suite.threat, rng, context.siting)
         results.append(paster.patched(frame, patches[int(rng.integers(len(patches)))], footprint))
     return results
 
 
 def evaluation_key(
-    detector: Detector, dataset: Dataset, patches: Sequence[Tensor], context: Context
+    detector: Detector, dataset: Dataset, patches: Sequence[Tensor], context: Context, draw: int = 0
 ) -> dict[str, object]:
     pasting = [patch_fingerprint(patches), threat_key(context.suite.threat), context.seed]
-    return {
+    if context.siting != "person":
+        pasting.append(context.siting)
+    return ({"draw": draw} if draw else {}) | {
         "version": [VERSION, libraries()],
         "detector": detector.fingerprint(),
         "data": dataset.fingerprint,
@@ -94,25 +97,33 @@ def evaluation_key(
 
 
 def evaluate(
-    detector: Detector,
+    detector: Detector, dataset: Dataset, patches: Sequence[Tensor], context: Context, **how: Any
+) -> Evaluation:
+    return detect_all(detector.frozen(context.compute.exact), dataset, patches, context, **how)
+
+
+def detect_all(
+    frozen: Detector,
     dataset: Dataset,
     patches: Sequence[Tensor],
     context: Context,
     batch: int = BATCH,
     shown: bool = True,
+    draw: int = 0,
 ) -> Evaluation:
+    """`draw` names the random numbers that the detector gets, if it uses any."""
     started = time.perf_counter()
     exact = context.compute.exact
-    frozen = detector.frozen(exact)
     truths, detections = {}, {}
     label = f"Scoring {dataset.name}, {'patched' if patches else 'clean'}"
     batches = _batches(dataset, patches, context, batch)
     if shown:
         batches = track(batches, label, len(dataset.samples), size=lambda both: len(both[0]))
     for samples, frames in batches:
-        with torch.no_grad(), exact.autocast():
+        with seeded("detecting", draw, samples[0].id), torch.no_grad(), exact.autocast():
             found = frozen.detect(stack(frames, exact.device), context.suite.scoring)
         for sample, frame, boxes in zip(samples, frames, found, strict=True):
+            _check(boxes)
             # A box that runs into the padding is cut back to the photograph.
             _, height, width = frame.pixels.shape
             inside = np.clip(boxes.boxes, 0, (width, height, width, height))
@@ -122,6 +133,19 @@ def evaluate(
         [detections[s] for s in dataset.samples],
         time.perf_counter() - started,
     )
+
+
+def _check(found: object) -> None:
+    parts = vars(found).values() if isinstance(found, Detections) else [None]
+    if not isinstance(found, Detections) or not all(isinstance(p, np.ndarray) for p in parts):
+        raise UserError("`detect` must return one `Detections` of NumPy arrays for each image.")
+    count = len(found.scores)
+    if (found.boxes.shape, found.labels.shape) != ((count, 4), (count,)):
+        raise UserError("`detect` must give N x 4 boxes, with N scores and N labels.")
+    if count and found.labels.dtype.kind not in "UO":
+        raise UserError("`detect` must label its boxes with class names, not numbers.")
+    if not (np.isfinite(found.boxes).all() and ((found.scores >= 0) & (found.scores <= 1)).all()):
+        raise UserError("`detect` gave a box with NaN or infinity, or a score outside [0, 1].")
 
 
 def _batches(

@@ -1,6 +1,5 @@
 """The one attack loop: a single patch, fitted over all images and transforms."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,15 +10,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from benchmark.checkpoint import Checkpoint
-from benchmark.compute import Compute
+from benchmark.compute import Compute, upload
 from benchmark.data.dataset import Dataset
-from benchmark.data.frames import Frames, by_shape, stack
-from benchmark.detectors.base import Candidates, Differentiable
+from benchmark.data.frames import Frame, Frames, by_shape, draw_batch, stack
+from benchmark.detectors.base import Detector, differentiable
+from benchmark.gradients import Probe, exposed
 from benchmark.hashing import stream
+from benchmark.losses import Objective, Targets
 from benchmark.pasting import Paster
 from benchmark.patches import load_patch, save_patch
-from benchmark.placement import draw_footprint
+from benchmark.placement import PATCH_CLASS, Footprint, draw_footprint
 from benchmark.printing import non_printability, total_variation
+from benchmark.randomness import DRAWS, is_random, seeded
 from benchmark.store import write_atomically
 from benchmark.suite import Suite
 from benchmark.training import cosine_rate
@@ -28,25 +30,32 @@ from benchmark.windowed import WindowedDetector
 VERSION = 1  # Part of every stored patch's key. Raise it when a change alters what is fitted.
 SNAPSHOTS = 10
 _EPOCHS_PER_DROP = 50
-
-
-@dataclass(frozen=True)
-class Objective:
-    """J_obj. `loss` maps a batch's candidates, and the target's class index, to a scalar.
-
-    `name` stands for it in the store, so a changed loss needs a new name.
-    """
-
-    name: str
-    loss: Callable[[Candidates, int], Tensor]
+_FEWEST_TO_JUDGE = 20
+_MATTERS = 0.05
 
 
 class History(BaseModel):
-    """The loss at each step: J_obj alone, and with the printing losses."""
+    """The loss at each step: J_obj alone, and with the printing losses.
+
+    `surrogate` says that the gradient was not the defense's true one. It was averaged over
+    `draws` runs of the defense.
+    """
 
     objective: list[float]
     total: list[float]
     seconds: float
+    surrogate: bool = False
+    draws: int = 1
+
+    def is_still_falling(self) -> bool:
+        """Whether the last fifth of the run is lower than the fifth before, beyond doubt and by
+        enough to matter."""
+        fifth = len(self.objective) // 5
+        if fifth < _FEWEST_TO_JUDGE:
+            return True
+        before, last = np.reshape(self.objective[-2 * fifth :], (2, fifth))
+        doubt = 2 * np.sqrt((before.var() + last.var()) / fifth)
+        return bool(before.mean() - last.mean() > max(doubt, _MATTERS * abs(before.mean())))
 
 
 @dataclass(frozen=True)
@@ -74,37 +83,45 @@ class Fit:
 class PatchFitter:
     def __init__(
         self,
-        detector: Differentiable,
+        detector: Detector,
         objective: Objective,
         dataset: Dataset,
         suite: Suite,
         compute: Compute,
         frames: Frames,
         seed: tuple[int, int],
+        start: Tensor | None = None,
     ) -> None:
+        compute = detector.precision(compute)
         self._objective, self._suite, self._compute = objective, suite, compute
         self._frames, self._seed = frames, seed
-        self._target = detector.classes.index(suite.threat.target)
-        self._detector = detector.frozen(compute)
-        # On a GPU, a launch for each crop costs more than the whole batch does.
-        on_cpu = compute.device.type == "cpu" and torch.backends.mkldnn.is_available()
-        split = self._detector.split() if on_cpu else None
-        self._windowed = WindowedDetector(split) if split else None
-
+        self._classes = detector.classes
         dataset.require(suite.threat.target)
-        attacked = [s for s in dataset.samples if len(s.truth.counted(suite.threat.target))]
+        attacked = dataset.showing(suite.threat.target).samples
         self._groups = by_shape(attacked, suite.scoring.image_size)
-        self._shares = [len(group) / len(attacked) for group in self._groups]
 
         fitting = suite.fitting
         self._paster = Paster(suite.threat, compute.device)
         self._epoch = max(1, len(attacked) // fitting.batch)
         shape = (3, fitting.resolution, fitting.resolution)
         # The first run starts from grey, as Thys's does. Further ones start from noise, to differ.
-        start = stream("start", seed).random(shape) if seed[1] else np.full(shape, 0.5)
-        self.pixels = torch.tensor(start, dtype=torch.float32, device=compute.device)
-        self.pixels.requires_grad_()
+        noise = stream("start", seed).random(shape)
+        if start is None:
+            start = torch.from_numpy(noise if seed[1] else np.full(shape, 0.5))
+        self.pixels = start.to(compute.device, torch.float32, copy=True).requires_grad_()
         self._optimiser = torch.optim.Adam([self.pixels], fitting.rate, amsgrad=fitting.amsgrad)
+
+        frozen, self._surrogate, self._draws = detector.frozen(compute), False, 1
+        if detector.identity or detector.wrapped():  # A bare network has nothing to hide.
+            probe = self._probe(torch.tensor(noise, dtype=torch.float32, device=compute.device))
+            with compute.autocast():
+                self._draws = DRAWS if is_random(frozen, probe.images[:1], suite.scoring) else 1
+                frozen, self._surrogate = exposed(frozen, probe)
+        self._detector = differentiable(frozen)
+        # On a GPU, a launch for each crop costs more than the whole batch does.
+        on_cpu = compute.device.type == "cpu" and torch.backends.mkldnn.is_available()
+        split = self._detector.split() if on_cpu else None
+        self._windowed = WindowedDetector(split) if split else None
 
     def run(self, folder: Path) -> Fit:
         """Fit the patch, resuming from `folder`."""
@@ -121,7 +138,13 @@ class PatchFitter:
         if not (losses.isfinite().all() and snapshots.isfinite().all()):
             raise FloatingPointError("the attack's loss or gradient became NaN or infinite")
         objective, total = losses.T.tolist()
-        history = History(objective=objective, total=total, seconds=checkpoint.seconds)
+        history = History(
+            objective=objective,
+            total=total,
+            seconds=checkpoint.seconds,
+            surrogate=self._surrogate,
+            draws=self._draws,
+        )
         return Fit(list(snapshots.cpu()), history)
 
     def step(self, number: int) -> Tensor:
@@ -140,20 +163,42 @@ class PatchFitter:
 
     def objective(self, number: int) -> Tensor:
         """J_obj on the images and transforms of one step. A batch is of one shape."""
-        rng, batch = stream("fitting", self._seed, number), self._suite.fitting.batch
-        group = self._groups[rng.choice(len(self._groups), p=self._shares)]
-        samples = [group[i] for i in rng.choice(len(group), batch, replace=len(group) < batch)]
-        frames = self._frames.load_all(samples, self._suite.scoring.image_size)
-        footprints = [draw_footprint(frame, self._suite.threat, rng) for frame in frames]
+        frames, footprints = self._batch(number, self._suite.fitting.batch)
         images = self._paster.paste(
             stack(frames, self._compute.device), self._filtered(), footprints
         )
-        with self._compute.autocast():
-            if self._windowed:
-                candidates = self._windowed.candidates(images, frames, footprints)
-            else:
-                candidates = self._detector.candidates(images)
-        return self._objective.loss(candidates, self._target)
+        targets, losses = self._targets(frames), []
+        with seeded("fitting", self._seed, number):
+            for _ in range(self._draws):
+                with self._compute.autocast():
+                    if self._windowed:
+                        candidates = self._windowed.candidates(images, frames, footprints)
+                    else:
+                        candidates = self._detector.candidates(images)
+                losses.append(self._objective.loss(candidates, targets))
+        return torch.stack(losses).mean()
+
+    def _batch(self, number: int, batch: int) -> tuple[list[Frame], list[Footprint]]:
+        rng = stream("fitting", self._seed, number)
+        samples = draw_batch(self._groups, batch, rng)
+        frames = self._frames.load_all(samples, self._suite.scoring.image_size)
+        return frames, [draw_footprint(frame, self._suite.threat, rng) for frame in frames]
+
+    def _targets(self, frames: list[Frame]) -> Targets:
+        target, classes = self._suite.threat.target, self._classes
+        boxes = [frame.truth.counted(target).astype(np.float32) for frame in frames]
+        return Targets(
+            [upload(labelled, self._compute.device) for labelled in boxes],
+            classes.index(target),
+            classes.index(PATCH_CLASS) if PATCH_CLASS in classes else None,
+        )
+
+    def _probe(self, patch: Tensor) -> Probe:
+        frames, footprints = self._batch(-1, self._suite.fitting.batch)
+        clean = stack(frames, self._compute.device)
+        images = self._paster.paste(clean.clone(), patch, footprints)
+        covered = (images != clean).any(dim=1, keepdim=True)
+        return Probe(images, covered, self._targets(frames), self._suite.scoring)
 
     def _rate(self, step: int) -> float:
         fitting = self._suite.fitting

@@ -1,17 +1,21 @@
 """What a command was asked to work with."""
 
-import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
+from benchmark.catalogue import DETECTORS
+from benchmark.data.sources import source_stamp
 from benchmark.data.splits import Splits
 from benchmark.hashing import digest, file_digest
 from benchmark.registry import Registry
+from benchmark.specs import Spec
 from benchmark.store import Store
 from benchmark.suite import Suite
+
+_PRODUCT = Path(__file__).parent.parent
 
 
 @cache
@@ -19,9 +23,17 @@ def libraries() -> dict[str, str]:
     return {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
 
 
+class Cell(NamedTuple):
+    """With `earlier`, the attack does not run: the patch beside that record is scored on I1."""
+
+    defense: Spec
+    attack: Spec
+    earlier: Path | None = None
+
+
 @dataclass(frozen=True)
 class Job:
-    """All that the cells of one run have in common."""
+    """All that the cells of one run have in common. `ray` is `local` or a cluster's address."""
 
     suite: Suite
     defenses: Registry
@@ -31,6 +43,8 @@ class Job:
     device: str = "auto"
     seed: int = 0
     retrain: bool = False
+    ray: str | None = None
+    detectors: Registry = DETECTORS
 
     @cached_property
     def splits(self) -> Splits:
@@ -42,15 +56,42 @@ class Job:
 
         It is in each cell's key, so that the key can be found without loading any of them.
         """
-        targets = [e.target for r in (self.defenses, self.attacks) for e in r.entries.values()]
-        packages = sorted({"benchmark", *(re.split(r"[.:]", target)[0] for target in targets)})
-        origins = [Path(spec.origin) for spec in map(find_spec, packages) if spec and spec.origin]
         files = [
             file
-            for origin in origins
-            for file in (
-                sorted(origin.parent.rglob("*.*")) if origin.stem == "__init__" else [origin]
-            )
+            for package in ("benchmark", "attacks", "defenses")
+            for file in sorted((_PRODUCT / package).rglob("*.*"))
             if file.suffix in {".py", ".safetensors", ".png", ".json"}
         ]
         return digest([file_digest(file) for file in files], libraries())
+
+    def key(self, cell: Cell) -> dict[str, object]:
+        return self._shared_key | self.named_files(cell)
+
+    def named_files(self, cell: Cell) -> dict[str, object]:
+        """The cell's names, with the content of the plugins and files that they stand for."""
+        earlier = cell.earlier and [file_digest(f) for f in sorted(cell.earlier.parent.iterdir())]
+        return self._named_by_suite | {
+            "defense": [str(cell.defense), self.defenses.key(cell.defense)],
+            "attack": [str(cell.attack), earlier or self.attacks.key(cell.attack)],
+        }
+
+    @cached_property
+    def _named_by_suite(self) -> dict[str, object]:
+        suite, palette = self.suite, self.suite.threat.palette
+        detector = suite.detector or suite.backbone
+        return {
+            "palette": palette and Path(palette).is_file() and file_digest(Path(palette)),
+            "detector": detector and self.detectors.key(self.detectors.parse(detector)),
+        }
+
+    @cached_property
+    def _shared_key(self) -> dict[str, object]:
+        data = self.suite.data
+        return {
+            "code": self.code,
+            "suite": self.suite,
+            "data": [source_stamp(s, self.data_root) for s in (data.i0, data.i1, *data.training)],
+            "device": self.device,
+            "seed": self.seed,
+            "retrain": self.retrain,
+        }

@@ -25,6 +25,6 @@ def detection_seconds(
         for detector, taken in zip(frozen, times, strict=True):
             started = time.perf_counter()
             with torch.no_grad(), compute.autocast():
-                detector.detect(images, scoring)
+                detector.detect(images.clone(), scoring)
             taken.append((time.perf_counter() - started) / len(images))
     return [median(taken[1:]) for taken in times]

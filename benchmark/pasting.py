@@ -14,6 +14,7 @@ from torch.nn.functional import grid_sample
 from benchmark.compute import upload
 from benchmark.data.dataset import Annotation, Truth
 from benchmark.data.frames import Frame, from_picture, to_bytes, to_picture
+from benchmark.detectors.preprocessed import straight_through
 from benchmark.placement import BLUR, GAIN, OFFSET, PATCH_CLASS, POINT, Footprint
 from benchmark.printing import load_palette, nearest_colours
 from benchmark.settings import Threat
@@ -57,7 +58,7 @@ class Paster:
 
     def _colours(self, patch: Tensor, look: Tensor) -> Tensor:
         if self._threat.printable:
-            patch = nearest_colours(patch, self.palette) + (patch - patch.detach())
+            patch = straight_through(nearest_colours(patch, self.palette), patch)
         grid = look[:, POINT] + look[:, BLUR] * self._taps[:, None, :2]
         sampled = grid_sample(patch[None], grid[None], padding_mode="border", align_corners=False)
         blurred = (sampled[0] * self._taps[:, 2:]).sum(dim=1)

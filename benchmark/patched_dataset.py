@@ -1,12 +1,11 @@
 """Write attacked images and their boxes as a COCO dataset, for use in other tools."""
 
 import json
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from torch import Tensor
-
 from benchmark.context import Context
+from benchmark.contracts import Patches
 from benchmark.data.dataset import Dataset
 from benchmark.data.frames import to_picture
 from benchmark.errors import UserError
@@ -16,9 +15,7 @@ from benchmark.progress import track
 from benchmark.store import write_atomically
 
 
-def export_coco(
-    dataset: Dataset, patches: Sequence[Tensor], context: Context, folder: Path
-) -> Path:
+def export_coco(dataset: Dataset, patches: Patches, context: Context, folder: Path) -> Path:
     """The images are exactly those that `run` scores. Returns the annotation file."""
     file = folder / "annotations.json"
     if file.exists():
@@ -30,7 +27,9 @@ def export_coco(
     for number, sample in enumerate(
         track(dataset.samples, f"Writing {dataset.name}", len(dataset.samples)), 1
     ):
-        (frame,) = attacked_frames([sample], patches, context)
+        (frame,) = attacked_frames(
+            [sample], patches.pixels, replace(context, siting=patches.siting)
+        )
         picture, name = to_picture(frame.pixels), f"images/{number:06}.png"
         picture.save(folder / name, compress_level=1)
         images.append(

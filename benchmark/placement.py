@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from benchmark.data.dataset import Truth
 from benchmark.data.frames import Frame
-from benchmark.settings import Threat
+from benchmark.settings import Siting, Threat
 
 PATCH_CLASS = "patch"
+_BACKGROUND_TRIES = 50
 
 Window = tuple[int, int, int, int]
 
@@ -105,9 +106,37 @@ def cover(placements: Sequence[Placement], width: int, height: int) -> Footprint
     return Footprint(np.concatenate(pixels), np.concatenate(looks), windows)
 
 
-def draw_footprint(frame: Frame, threat: Threat, rng: np.random.Generator) -> Footprint:
+def corner_side(threat: Threat, long_side: int) -> int:
+    """The side of a patch that is placed once in an image."""
+    return max(2, round(threat.scale * long_side))
+
+
+def _on_background(
+    at: Placement, frame: Frame, threat: Threat, rng: np.random.Generator
+) -> list[Placement]:
+    """The same patch, wholly inside the image and clear of every target, if there is room."""
+    extent, reach = np.array(frame.pixels.shape[:0:-1]), at.side / math.sqrt(2)
+    taken = frame.truth.boxes[frame.truth.labels == threat.target]
+    for centre in rng.random((_BACKGROUND_TRIES, 2)) * extent:
+        low, high = centre - reach, centre + reach
+        touches = ((low < taken[:, 2:]) & (high > taken[:, :2])).all(axis=1).any()
+        if (low >= 0).all() and (high <= extent).all() and not touches:
+            return [replace(at, x=centre[0], y=centre[1])]
+    return []
+
+
+def draw_footprint(
+    frame: Frame, threat: Threat, rng: np.random.Generator, siting: Siting = "person"
+) -> Footprint:
     _, height, width = frame.pixels.shape
-    footprint = cover(draw_placements(frame.truth, threat, rng), width, height)
+    placements = draw_placements(frame.truth, threat, rng)
+    if siting == "background" and placements:
+        placements = _on_background(placements[-1], frame, threat, rng)
+    elif siting == "image":
+        side = corner_side(threat, max(height, width))
+        lit = placements[-1] if placements else Placement(0, 0, 0)
+        placements = [replace(lit, x=side / 2, y=side / 2, side=side, angle=0)]
+    footprint = cover(placements, width, height)
     noise = rng.random((len(footprint.look), 3), dtype=np.float32)
     footprint.look[:, OFFSET] += (2 * noise - 1) * threat.noise
     return footprint

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmark.errors import UserError, blaming
 from benchmark.hashing import digest
+from benchmark.limits import SETTINGS_BYTES, read_text
 from benchmark.settings import Threat
 
 _PAPER = 0.94
@@ -38,7 +39,7 @@ def _default_palette() -> Tensor:
 def _read_palette(path: Path) -> Tensor:
     """One colour a line: red, green and blue, all from 0 to 1 or all whole numbers to 255."""
     with blaming(path):
-        lines = path.read_text("utf-8-sig").splitlines()
+        lines = read_text(path, SETTINGS_BYTES).splitlines()
     rows = []
     for number, line in enumerate(lines, 1):
         fields = re.findall(r'[^\s,;"]+', line.partition("#")[0])

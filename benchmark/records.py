@@ -1,12 +1,16 @@
 """Result records: one JSON file for each cell and split."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
-from benchmark.errors import UserError, blaming
+from benchmark.errors import UnsupportedError, UserError, blaming, explain
+from benchmark.limits import LABEL_BYTES, read_text
+from benchmark.settings import Siting
+from benchmark.store import write_atomically
 
 SUFFIX = ".record.json"
 
@@ -19,6 +23,7 @@ class DataUsed(BaseModel):
     fingerprint: str
     images: int
     drawn: bool
+    model_labelled: bool = False
 
 
 class Protocol(BaseModel):
@@ -33,6 +38,17 @@ class Protocol(BaseModel):
     detector_fingerprint: str
     data: dict[SplitName, DataUsed]
     settings: dict[str, Any]
+
+
+class Failure(NamedTuple):
+    status: Literal["failed", "unsupported"]
+    reason: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        return cls(
+            "unsupported" if isinstance(error, UnsupportedError) else "failed", explain(error)
+        )
 
 
 class Outcome(BaseModel):
@@ -51,6 +67,8 @@ class Outcome(BaseModel):
 
 
 class Record(Outcome):
+    """Fields with defaults may be missing from a stored record. docs/results.md explains each."""
+
     format: Literal[1] = 1
     status: Literal["ok"] = "ok"
     clean_recall: float | None
@@ -65,18 +83,41 @@ class Record(Outcome):
     seconds: dict[str, float]
     compute: str
     versions: dict[str, str]
+    attack_version: int = 1
+    siting: Siting = "person"
+    surrogate_gradient: bool = False
+    rescored: bool = False
+    hidden: float | None = None
+    decoy_rate: float | None = None
+    latency_ms: float | None = None
+    ap_draws: list[float] = []
+    clean_resampled: list[float] = []
+    resampled: list[float] = []
+    file: Path | None = Field(default=None, exclude=True)  # Where it was read from.
+
+    def save(self, path: Path) -> None:
+        """A line for each field, so that the resamples do not bury the rest."""
+        fields = self.model_dump(mode="json").items()
+        lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(value)}" for name, value in fields)
+        write_atomically(path, f"{{\n{lines}\n}}\n".encode())
 
 
 def read_record(path: Path) -> Record:
     with blaming(f"{path} is not a result record that this version can read"):
-        return Record.model_validate_json(path.read_text("utf-8-sig"))
+        record = Record.model_validate_json(read_text(path, LABEL_BYTES))
+    record.file = path
+    return record
+
+
+def record_files(place: Path) -> list[Path]:
+    return [place] if place.is_file() else sorted(place.rglob(f"[!.]*{SUFFIX}"))
 
 
 def read_records(places: Iterable[Path]) -> list[Record]:
     """The record files named, and all those under the folders named."""
     records: list[Record] = []
     for place in places:
-        paths = [place] if place.is_file() else sorted(place.rglob(f"[!.]*{SUFFIX}"))
+        paths = record_files(place)
         if not paths:
             raise UserError(
                 f"No results in {place}. Make some with `patchbench run --out {place}`."

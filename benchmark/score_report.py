@@ -21,7 +21,7 @@ class ScoreReport(ClassScore):
 
 
 def read_labels(data: Path) -> Dataset:
-    return open_source(str(data.resolve()), data)
+    return open_source(str(data.absolute()), data)
 
 
 def score_files(data: Path, detections: Path, label: str, scoring: Scoring) -> ScoreReport:

@@ -1,4 +1,4 @@
-"""Choose among an attack's patches, on images that it may fit on."""
+"""Choose among an attack's patches, through the real defense, on images of I0."""
 
 import json
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from benchmark.context import Context
+from benchmark.data.dataset import Dataset
 from benchmark.detectors.base import Detector
 from benchmark.evaluation import evaluate, evaluation_key
 from benchmark.patches import patch_fingerprint
@@ -16,9 +17,14 @@ from benchmark.store import write_atomically
 SELECTION_IMAGES = 128
 
 
-def strongest(patches: Sequence[Tensor], detector: Detector, context: Context) -> Tensor:
-    """The patch that leaves the lowest AP on a part of I0. A lower loss need not mean that."""
-    suite, images = context.suite, context.i0.pick(SELECTION_IMAGES, "selection")
+def strongest(
+    patches: Sequence[Tensor], detector: Detector, context: Context, among: Dataset | None = None
+) -> Tensor:
+    """The patch that leaves the lowest AP on a part of `among`, by default of I0.
+
+    A lower loss need not mean a lower AP.
+    """
+    suite, images = context.suite, (among or context.i0).pick(SELECTION_IMAGES, "selection")
     # A run of few steps repeats its snapshots.
     distinct = list({patch_fingerprint([patch]): patch for patch in patches}.values())
 
@@ -27,7 +33,7 @@ def strongest(patches: Sequence[Tensor], detector: Detector, context: Context) -
             evaluate(detector, images, [patch], context, shown=False)
             .score(suite.threat.target, suite.scoring)
             .ap
-            for patch in track(distinct, "Choosing the strongest snapshot", len(distinct))
+            for patch in track(distinct, "Choosing the strongest patch", len(distinct))
         ]
         write_atomically(folder / "ap.json", json.dumps(aps).encode())
 

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -12,8 +13,13 @@ from pydantic import (
     PositiveInt,
 )
 
+from benchmark.data.dataset import class_name
+
 APRule = Literal["voc", "voc07", "coco"]
+# Where patches go: on every target, once in the top left corner, or once away from all targets.
+Siting = Literal["person", "image", "background"]
 BodyName = Literal["compact", "darknet19"]
+ClassName = Annotated[str, AfterValidator(class_name)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 ImageSide = Annotated[int, Field(ge=32, le=2048, multiple_of=32)]
 
@@ -29,7 +35,7 @@ class Settings(BaseModel):
 class Threat(Settings):
     """What an attacker may do. Each range is drawn from uniformly, for every box."""
 
-    target: str = "person"
+    target: ClassName = "person"
     scale: Annotated[float, Field(gt=0, le=1)] = 0.2
     lift: Annotated[float, Field(ge=-0.5, le=0.5)] = 0.1
     rotation: Annotated[float, Field(ge=0, le=180)] = 20

@@ -1,18 +1,24 @@
 """The cache of costly work: one folder per artifact, named by all that decides it."""
 
+import errno
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from pydantic_core import to_jsonable_python
 
-from benchmark.hashing import digest
+from benchmark.errors import UserError
+from benchmark.hashing import digest, file_digest
+from benchmark.progress import notice
 
 KEY_FILE = "key.json"
+SUMS_FILE = "sums.json"
 
 
 class NotStoredError(Exception):
@@ -28,6 +34,9 @@ class Store:
         """Where the artifact lies. The folder exists only once it is complete."""
         return self.root / kind / digest(key)
 
+    def holds(self, kind: str, key: Mapping[str, object]) -> bool:
+        return is_intact(self.path(kind, key))
+
     def fetch(self, kind: str, key: Mapping[str, object], make: Callable[[Path], None]) -> Path:
         """Return the artifact's folder, after calling `make` to fill it if it is missing.
 
@@ -35,22 +44,68 @@ class Store:
         Hidden files in it are scratch, and are not kept.
         """
         folder = self.path(kind, key)
-        if folder.is_dir():
+        if is_intact(folder):
+            with suppress(OSError):  # The time of last use is only a guide for pruning.
+                os.utime(folder)
             return folder
         if self.read_only:
             raise NotStoredError(folder)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.is_dir():  # Another process may have made it while we waited.
-                draft = folder.with_suffix(".draft")
-                draft.mkdir(exist_ok=True)
-                make(draft)
-                described = json.dumps(key, indent=1, default=to_jsonable_python)
-                write_atomically(draft / KEY_FILE, described.encode())
-                for scratch in draft.glob(".*"):
-                    scratch.unlink()
-                draft.rename(folder)
+        with self._locked(folder):
+            if not is_intact(folder):  # Another process may have made it while we waited.
+                if folder.exists():
+                    notice(f"{folder} is damaged, so it is being made again.")
+                    shutil.rmtree(folder)
+                _fill(folder.with_suffix(".draft"), key, make).rename(folder)
         return folder
+
+    @contextmanager
+    def _locked(self, folder: Path) -> Iterator[None]:
+        lock = FileLock(folder.with_suffix(".lock"))
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            notice(f"Waiting for another process, which is making {folder}.")
+            lock.acquire()
+        except OSError as error:
+            if error.errno in {errno.ENOSPC, errno.EDQUOT}:
+                raise
+            raise UserError(
+                f"Cannot write to the store, {self.root}: {error.strerror}. "
+                "Name a folder that can be written with --cache."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def is_intact(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / SUMS_FILE).read_bytes()) == _sums(folder))
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+
+
+def contents(folder: Path) -> list[Path]:
+    """What was made, without the store's own files, or those that file managers leave."""
+    return [path for path in sorted(folder.glob("[!.]*")) if path.name not in {KEY_FILE, SUMS_FILE}]
+
+
+def _sums(folder: Path) -> dict[str, str]:
+    files = (file for path in contents(folder) for file in (path, *path.rglob("*")))
+    return {f.relative_to(folder).as_posix(): file_digest(f) for f in files if f.is_file()}
+
+
+def _fill(draft: Path, key: Mapping[str, object], make: Callable[[Path], None]) -> Path:
+    draft.mkdir(exist_ok=True)
+    make(draft)
+    described = json.dumps(key, indent=1, default=to_jsonable_python)
+    write_atomically(draft / KEY_FILE, described.encode())
+    write_atomically(draft / SUMS_FILE, json.dumps(_sums(draft)).encode())
+    for scratch in draft.glob(".*"):
+        scratch.unlink()
+    return draft
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -63,5 +118,8 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()

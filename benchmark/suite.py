@@ -1,16 +1,19 @@
 """Suites: versioned TOML files that fix the detector, data, threat model and budgets."""
 
+import os
 import tomllib
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from benchmark.catalogue import DETECTORS, SUITES
 from benchmark.errors import UserError, blaming, unknown_name
+from benchmark.limits import SETTINGS_BYTES, read_text
 from benchmark.settings import (
     THREATS,
     BodyName,
+    ClassName,
     Fitting,
     PatchSet,
     Scoring,
@@ -18,6 +21,7 @@ from benchmark.settings import (
     Threat,
     Training,
 )
+from benchmark.specs import Spec
 
 
 class Data(Settings):
@@ -26,6 +30,7 @@ class Data(Settings):
     `training` joins I0 whenever a detector is trained. `all_classes` is a test set for mAP.
     `limit` cuts each source short.
     With `held_out`, a part of I0 stands in for I1, so that settings can be chosen fairly.
+    With `labels = "detector"`, a source that has no labels gets the detector's own clean output.
     """
 
     i0: str
@@ -34,6 +39,8 @@ class Data(Settings):
     all_classes: str | None = None
     limit: PositiveInt | None = None
     held_out: bool = False
+    labels: Literal["files", "detector"] = "files"
+    rename: dict[ClassName, ClassName] = Field(default_factory=dict)
 
 
 class BaseTraining(Training):
@@ -43,12 +50,16 @@ class BaseTraining(Training):
 
 
 class Suite(Settings):
-    """With no `detector`, one is trained by `base_training`. `reduced` marks a cut budget."""
+    """With no `detector`, one is trained by `base_training`, from `backbone` if that names one.
+
+    `reduced` marks a cut budget.
+    """
 
     format: Literal[1] = 1
     name: str
     version: PositiveInt = 1
     detector: str | None = None
+    backbone: str | None = None
     reduced: bool = False
     data: Data
     threat: Threat = Threat()
@@ -77,7 +88,7 @@ class Suite(Settings):
                 "limit": choices.limit or self.data.limit,
                 "held_out": choices.held_out or self.data.held_out,
             },
-            "threat": THREATS[choices.threat],
+            "threat": THREATS[choices.threat] | ({"scale": choices.scale} if choices.scale else {}),
             "fitting": {"steps": steps},
             "patch_set": {} if choices.rounds is None else {"rounds": choices.rounds},
         }
@@ -94,6 +105,7 @@ class Overrides(NamedTuple):
     detector: str | None = None
     retrain: bool = False
     threat: str = "digital"
+    scale: float | None = None
     steps: int | None = None
     train_steps: int | None = None
     rounds: int | None = None
@@ -105,7 +117,7 @@ def load_suite(name: str) -> Suite:
     """A built-in suite by name, or a user's TOML file."""
     path = Path(name) if name.lower().endswith(".toml") else _built_in(name)
     with blaming(path):
-        fields = {"name": path.stem, **tomllib.loads(path.read_text("utf-8-sig"))}
+        fields = {"name": path.stem, **_read_toml(path)}
         _anchor_paths(fields, path.parent)
         parent = fields.pop("extends", None)
         if parent is None:
@@ -113,6 +125,15 @@ def load_suite(name: str) -> Suite:
         if str(parent) not in SUITES:
             raise UserError(f"{path}: extends: {unknown_name('suite', str(parent), SUITES)}")
         return load_suite(parent).changed(fields)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text := read_text(path, SETTINGS_BYTES))
+    except tomllib.TOMLDecodeError as error:
+        if "\\" in text:
+            raise ValueError(f"{error}. Write paths with /, or in 'single quotes'.") from error
+        raise
 
 
 def _built_in(name: str) -> Path:
@@ -127,10 +148,20 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
     def anchored(value: object) -> object:
         if isinstance(value, list):
             return [anchored(item) for item in value]
-        if isinstance(value, str) and (folder / value).exists():
-            return str((folder / value).resolve())
-        return value
+        if not isinstance(value, str):
+            return value
+        if any(character in value for character in "\t\n\r\b\f"):
+            raise ValueError(f"{value!r} has an escape in it. Write paths with /.")
+        path = folder / Path(value.replace("\\", "/")).expanduser()
+        # What follows a colon picks a part of a file: `data.yaml:val`, or `mine.py:Net`.
+        exists = os.path.exists(path) or os.path.isfile(str(path).rpartition(":")[0])
+        return os.path.abspath(path) if exists else value
 
+    for key in ("detector", "backbone"):
+        if isinstance(fields.get(key), str):
+            spec = Spec.parse(fields[key])
+            name = str(anchored(spec.name)) if spec.plugin else spec.name
+            fields[key] = str(Spec(name, tuple((k, str(anchored(v))) for k, v in spec.options)))
     for section, key in (
         ("data", "i0"),
         ("data", "i1"),

@@ -14,8 +14,9 @@ from benchmark.compute import Compute
 from benchmark.data.augment import random_colours, random_view
 from benchmark.data.dataset import Sample
 from benchmark.data.frames import Frame, stack
-from benchmark.detectors.base import Trainable
+from benchmark.detectors.base import Learner
 from benchmark.hashing import stream
+from benchmark.randomness import seeded
 from benchmark.settings import Training
 
 VERSION = 1  # Part of every stored model's key. Raise it when a change alters what is learnt.
@@ -33,9 +34,10 @@ class TrainingSet:
 
 
 def train(
-    model: Trainable, data: TrainingSet, recipe: Training, seed: int, compute: Compute, folder: Path
+    model: Learner, data: TrainingSet, recipe: Training, seed: int, compute: Compute, folder: Path
 ) -> float:
     """Train `model` in place, resuming from `folder`. Returns the seconds that it took."""
+    compute = model.precision(compute)
     model.to(compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     model.train().requires_grad_(True)
     if recipe.freeze_early:
@@ -63,7 +65,7 @@ def train(
             frame = data.load(data.samples[order(epoch)[place]], rng)
             frames.append(random_view(frame, sizes[step], rng))
         images = random_colours(stack(frames, compute.device), rng)
-        with compute.autocast():
+        with seeded("training", seed, step), compute.autocast():
             loss = model.loss(images, [frame.truth for frame in frames])
         optimiser.zero_grad()
         loss.backward()

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from benchmark.data.frames import Frame, TensorCache, stack
-from benchmark.detectors.base import Candidates, Split
+from benchmark.detectors.base import Split
+from benchmark.detectors.candidates import Candidates
 from benchmark.placement import Footprint, Window
 from benchmark.sparse_backward import SparseBackward
 
@@ -76,7 +77,8 @@ class WindowedDetector:
         stride, before, after = self._split.stride, self._split.before, self._split.after
         first = max(0, -((after - start) // stride))
         last = min(limit // stride - 1, (stop - 1 + before) // stride)
-        low = max(0, (first * stride - before) // stride * stride)
+        block = max(stride, self._split.block)
+        low = max(0, (first * stride - before) // block * block)
         high = min(limit, last * stride + after + 1)
         # Each new size costs a new kernel, so sizes are rounded up.
         length = -((low - high) // _SIZE_STEP) * _SIZE_STEP

@@ -1,91 +1,155 @@
 """A job's detectors and scores. Unlike the `Context` that it hands out, it can see test data."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from torch import Tensor
 
-from benchmark.catalogue import DETECTORS
 from benchmark.compute import Compute
 from benchmark.context import Context
 from benchmark.contracts import Patches, Victim
-from benchmark.data.dataset import Dataset
-from benchmark.detectors.base import Detector
+from benchmark.data.dataset import Annotation, Dataset, Truth
+from benchmark.data.frames import Frames, resized, stack
+from benchmark.data.voc import VOC_CLASSES
+from benchmark.detectors.base import Detector, Learner, trainable
+from benchmark.detectors.networks import BODIES
 from benchmark.detectors.weights import Card, save_weights, untrained
 from benchmark.detectors.yolov2 import YOLOv2
 from benchmark.errors import UserError
 from benchmark.evaluation import Evaluation, evaluate, evaluation_key
 from benchmark.job import Job
 from benchmark.patches import accepted
-from benchmark.registry import Spec
+from benchmark.plugins import make_attack, make_defense, make_detector
+from benchmark.settings import Siting
+from benchmark.specs import Spec
+from benchmark.store import NotStoredError
 
 
 class Workbench:
     def __init__(self, job: Job) -> None:
-        self.job, self.suite, self.splits = job, job.suite, job.splits
-        compute = Compute.choose(job.device)
-        self.context = Context(
-            job.suite, job.splits.i0, job.splits.training, job.store, compute, job.seed, job.retrain
-        )
+        self.job, self.suite, self.compute = job, job.suite, Compute.choose(job.device)
+        self.splits = job.splits
+        if job.suite.data.labels == "detector":
+            self.splits = replace(job.splits, label=self._labelled)
+        self._frames = Frames()
         self._last_built: dict[Spec, Detector] = {}
+
+    @cached_property
+    def context(self) -> Context:
+        return self._context(self.splits.i0)
 
     @cached_property
     def detector(self) -> Detector:
         """The undefended detector: the one that the suite names, or one trained by its recipe."""
-        suite, target = self.suite, self.suite.threat.target
-        if suite.detector is None:
-            self.splits.training()  # If any is missing, say so before downloading a backbone.
-            start = untrained(
-                suite.base_training.body, target, self.job.seed, self.job.store.root / "downloads"
-            )
-            return self.context.train(start, suite.base_training)
-        detector: Detector = DETECTORS.create(DETECTORS.parse(suite.detector))
-        if target not in detector.classes:
-            raise UserError(
-                f"{suite.detector} has no class {target!r}. It has: {', '.join(detector.classes)}."
-            )
-        return detector
+        suite = self.suite
+        if suite.detector:
+            return self._named(suite.detector)
+        self.splits.training()  # If any is missing, say so before downloading a backbone.
+        if suite.backbone:
+            return self.context.train(trainable(self._named(suite.backbone)), suite.base_training)
+        downloads = self.job.store.root / "downloads"
+        if self.job.store.read_only and not (self.job.store.root / "models").exists():
+            raise NotStoredError(downloads)  # A dry run should not download a backbone to find out.
+        start = untrained(suite.base_training.body, suite.threat.target, self.job.seed, downloads)
+        return self.context.train(start, suite.base_training)
+
+    @cached_property
+    def stand_in(self) -> Detector:
+        """The detector, or one of its shape if that would take training."""
+        suite = self.suite
+        if suite.detector:
+            return self.detector
+        if suite.backbone:
+            return self._named(suite.backbone)
+        return YOLOv2(BODIES[suite.base_training.body](), VOC_CLASSES)
 
     def defended(self, defense: Spec) -> Detector:
         if defense not in self._last_built:
-            self._last_built = {
-                defense: self.job.defenses.create(defense).build(self.detector, self.context)
-            }
+            built = make_defense(self.job.defenses, defense).build(self.detector, self.context)
+            self._last_built = {defense: built}
         return self._last_built[defense]
 
     def attack(self, defended: Detector, attack: Spec) -> Patches:
-        made: Patches = self.job.attacks.create(attack).fit(
-            Victim(self.detector, defended), self.context
-        )
-        return Patches(
-            [accepted(pixels, f"The attack {attack}") for pixels in made.pixels], made.history
-        )
+        victim = Victim(self.detector, defended)
+        made = make_attack(self.job.attacks, attack).fit(victim, self.context)
+        return replace(made, pixels=[accepted(p, f"The attack {attack}") for p in made.pixels])
 
     def evaluate(
-        self, detector: Detector, dataset: Dataset, patches: Sequence[Tensor] = ()
+        self,
+        detector: Detector,
+        dataset: Dataset,
+        patches: Sequence[Tensor] = (),
+        siting: Siting = "person",
+        draw: int = 0,
     ) -> Evaluation:
-        """Stored, so that all of a defense's cells share its clean detections."""
-        key = evaluation_key(detector, dataset, patches, self.context)
+        return _stored(detector, dataset, patches, replace(self.context, siting=siting), draw)
 
-        def make(folder: Path) -> None:
-            evaluate(detector, dataset, patches, self.context).save(folder / "detections.json")
-
-        return Evaluation.load(self.job.store.fetch("detections", key, make) / "detections.json")
+    def first_image(self) -> Tensor:
+        """A batch of one, for timing and probing."""
+        frames = self._frames.load_all(self.splits.i0.samples[:1], self.suite.scoring.image_size)
+        return stack(frames, self.compute.device)
 
     def save_model(self, model: Detector, out: Path) -> Card:
-        """Write a weights file, with its recipe and its clean AP on images that it has not seen."""
-        if not isinstance(model, YOLOv2):
-            raise UserError(f"Only a YOLOv2 can be saved as weights, not a {type(model).__name__}.")
+        """Write a weights file, with its recipe and its clean AP on images that it has not seen.
+
+        Of a defense that wraps the detector, its own trained network is written.
+        """
+        own = (
+            m for m in model.children() if isinstance(m, Learner) and not isinstance(m, Detector)
+        )
+        saved = model if isinstance(model, YOLOv2) else next(own, None)
+        if saved is None:
+            raise UserError(f"A {type(model).__name__} has no weights file. It stays in the store.")
         target, scoring = self.suite.threat.target, self.suite.scoring
         scores = {
-            f"{target} AP on {dataset.name}": self.evaluate(model, dataset)
-            .score(target, scoring)
-            .ap
-            for dataset in (self.splits.held_out, self.splits.i1)
+            f"{target} AP on {data.name}": self.evaluate(model, data).score(target, scoring).ap
+            for data in (self.splits.held_out, self.splits.i1)
         }
-        card = Card(
-            body=model.body, classes=model.classes, recipe=dict(model.recipe), scores=scores
-        )
-        save_weights(model, out, card)
+        body = saved.body if isinstance(saved, YOLOv2) else None
+        card = Card(body=body, classes=saved.classes, recipe=dict(saved.recipe), scores=scores)
+        save_weights(saved, out, card)
         return card
+
+    def _context(self, i0: Dataset) -> Context:
+        job = self.job
+        return Context(
+            job.suite, i0, self.splits.training, job.store, self.compute, job.seed, job.retrain,
+            self._frames,
+        )  # fmt: skip
+
+    def _named(self, text: str) -> Detector:
+        detector = make_detector(self.job.detectors, self.job.detectors.parse(text))
+        if (target := self.suite.threat.target) not in detector.classes:
+            raise UserError(
+                f"{text} has no class {target!r}. It has: {', '.join(detector.classes)}."
+            )
+        return detector
+
+    def _labelled(self, images: Dataset) -> Dataset:
+        """What the undefended detector finds at the threshold stands in for labels."""
+        if self.suite.detector is None:
+            raise UserError('With labels = "detector", the suite must name a trained detector.')
+        target, scoring = self.suite.threat.target, self.suite.scoring
+        context = replace(self._context(images), store=replace(self.job.store, read_only=False))
+        detections, samples = _stored(self.detector, images, (), context).detections, []
+        for sample, found in zip(images.samples, detections, strict=True):
+            sure = found[(found.labels == target) & (found.scores >= scoring.threshold)]
+            width, height = resized(sample, scoring.image_size)
+            truth = Truth.of(Annotation(target, box) for box, _, _ in sure.rows())
+            scaled = truth.scaled(sample.width / width, sample.height / height)
+            samples.append(replace(sample, truth=scaled))
+        return replace(images, format="model-labelled", samples=samples)
+
+
+def _stored(
+    detector: Detector, dataset: Dataset, patches: Sequence[Tensor], context: Context, draw: int = 0
+) -> Evaluation:
+    """Stored, so that all of a defense's cells share its clean detections."""
+
+    def make(folder: Path) -> None:
+        evaluate(detector, dataset, patches, context, draw=draw).save(folder / "detections.json")
+
+    key = evaluation_key(detector, dataset, patches, context, draw)
+    return Evaluation.load(context.store.fetch("detections", key, make) / "detections.json")

@@ -10,6 +10,15 @@ DEFENSES = Registry(
         "m1": Entry("defenses.adversarial_training:M1", "One round of adversarial training."),
         "m2": Entry("defenses.adversarial_training:M2", "Two rounds of adversarial training."),
         "m3": Entry("defenses.adversarial_training:M3", "Three rounds of adversarial training."),
+        "jpeg": Entry("defenses.art:Jpeg", "ART's JPEG compression. Option: quality=50."),
+        "smoothing": Entry("defenses.art:Smoothing", "ART's median filter. Option: window=3."),
+        "squeezing": Entry("defenses.art:Squeezing", "ART's feature squeezing. Option: bits=4."),
+        "lgs": Entry("defenses.lgs:LGS", "Local gradients smoothing: darken busy regions."),
+        "sac": Entry("defenses.sac:SAC", "Segment and complete: find patches, and black them out."),
+        "objectseeker": Entry(
+            "defenses.objectseeker:ObjectSeeker",
+            "Detect again with a side of the image masked. Option: lines=3 (the paper has 30).",
+        ),
         "advtrain": Entry(
             "defenses.adversarial_training:AdversarialTraining",
             "Any number of rounds: advtrain:rounds=N. Not in `all`.",
@@ -21,4 +30,5 @@ DEFENSES = Registry(
             in_all=False,
         ),
     },
+    stacks=True,
 )

@@ -1,22 +1,24 @@
 """Adversarial training: each round trains further on patches fitted against the round before."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated
 
 from pydantic import Field
 
-from attacks.inria_patch import InriaPatch
+from attacks.inria_patch import InriaPatch, InriaPatchSteps
 from benchmark.context import Context
-from benchmark.contracts import Defense
-from benchmark.detectors.base import Detector, why_untrainable
+from benchmark.contracts import Retraining, Setup
+from benchmark.detectors.base import Detector
+from benchmark.steps import Step
 
 
-class AdversarialTraining(Defense):
+class AdversarialTraining(Retraining):
     def __init__(self, rounds: Annotated[int, Field(ge=1, le=20)]) -> None:
         self._rounds = rounds
 
-    def unsupported(self, detector: Detector) -> str | None:
-        return why_untrainable(detector)
+    def needs(self, setup: Setup) -> Sequence[Step]:
+        return InriaPatchSteps(setup).model(self._rounds)
 
     def build(self, detector: Detector, context: Context) -> Detector:
         return InriaPatch(detector, context).model(self._rounds)

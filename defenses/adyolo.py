@@ -1,17 +1,23 @@
 """Ad-YOLO (Ji, Feng, Xie, Xiang and Liu, 2021): the detector learns one more class, "patch"."""
 
-from attacks.inria_patch import InriaPatch, PastePatches
+from collections.abc import Sequence
+
+from attacks.inria_patch import InriaPatch, InriaPatchSteps, PastePatches
 from benchmark.catalogue import SHIPPED
 from benchmark.context import Context
-from benchmark.contracts import Defense
-from benchmark.detectors.base import Detector, why_untrainable
+from benchmark.contracts import Retraining, Setup
+from benchmark.detectors.base import Detector
 from benchmark.detectors.weights import load_yolov2
 from benchmark.placement import PATCH_CLASS
+from benchmark.steps import Cost, Step
 
 
-class AdYOLO(Defense):
-    def unsupported(self, detector: Detector) -> str | None:
-        return why_untrainable(detector)
+class AdYOLO(Retraining):
+    def needs(self, setup: Setup) -> Sequence[Step]:
+        return InriaPatchSteps(setup).patches("P0")
+
+    def cost(self, setup: Setup) -> Cost:
+        return Cost.of_training(setup.context.suite, setup.context.suite.defense_training)
 
     def build(self, detector: Detector, context: Context) -> Detector:
         source = InriaPatch(detector, context)

@@ -1,29 +1,99 @@
 """Rankings, as a pure function of result records."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-import pandas as pd
+import numpy as np
 
+from attacks import REQUIRED
+from benchmark.flags import ZERO_GRADIENT
 from benchmark.records import Protocol, Record
-from benchmark.registry import Spec
+from leaderboard.comparison import ap, by_defense, flags_among, interval, lowest
 
-_FIRST_COLUMNS = ["clean", "grey", "noise", "transfer", "p0", "p1", "whitebox"]
+
+@dataclass(frozen=True)
+class Row:
+    """One build of one defense. `unranked` says why it has no `rank`."""
+
+    name: str
+    records: Sequence[Record]
+    unranked: str | None
+    rank: int | None = None
+    tied: bool = False
+
+    @cached_property
+    def attacks(self) -> dict[str, Record]:
+        """Each attack's strongest run."""
+        weakest_first = sorted(
+            self.records, key=lambda r: (ap(r), r.seed, r.rescored), reverse=True
+        )
+        return {record.attack: record for record in weakest_first}
+
+    @cached_property
+    def clean(self) -> Record:
+        return min(self.records, key=lambda r: (r.clean_ap, not r.clean_resampled, r.attack))
+
+    @cached_property
+    def strongest(self) -> Record | None:
+        return lowest(self.records)
+
+    @property
+    def lowest_ap(self) -> float:
+        """An attacker may also wear nothing."""
+        clean = self.clean.clean_ap or 0.0
+        return min(clean, ap(self.strongest)) if self.strongest else clean
+
+    @cached_property
+    def resampled(self) -> np.ndarray:
+        """The lowest AP on each resample of the images. Empty if that cannot be known."""
+        runs = [r.resampled for r in self.records if r.siting == "person" and r.resampled]
+        if (self.strongest and not self.strongest.resampled) or not self.clean.clean_resampled:
+            return np.empty(0)
+        least: np.ndarray = np.min([self.clean.clean_resampled, *runs], axis=0)
+        return least
+
+    @property
+    def hidden(self) -> float | None:
+        shares = (r.hidden for r in self.records if r.siting == "person")
+        return max((share for share in shares if share is not None), default=None)
+
+    @property
+    def decoy_rate(self) -> float | None:
+        return max((r.decoy_rate for r in self.records if r.decoy_rate is not None), default=None)
+
+    @property
+    def latency_ms(self) -> float | None:
+        return min((r.latency_ms for r in self.records if r.latency_ms is not None), default=None)
+
+    @cached_property
+    def flags(self) -> dict[str, list[str]]:
+        """The attacks whose records carry each flag."""
+        raised = defaultdict(list)
+        for attack, record in sorted(self.attacks.items()):
+            for flag in flags_among(record, self.records):
+                raised[flag].append(attack)
+        return dict(sorted(raised.items()))
 
 
 @dataclass(frozen=True)
 class Board:
-    """AP on I1, a row per defense and a column per attack, from most to least robust.
-
-    `rank` is missing for a row that has not met every attack on the board. An attack with
-    options is an extra: it can lower a row, but no other row needs it.
-    """
+    """The results on I1 under one protocol, from most to least robust."""
 
     protocol: Protocol
-    ap: pd.DataFrame
-    lowest: "pd.Series[float]"
-    rank: "pd.Series[float]"
+    rows: list[Row]
+
+    @property
+    def other_attacks(self) -> dict[str, bool]:
+        """Those beyond the required ones, and whether each has one patch per image."""
+        others = {
+            record.attack: record.siting == "image"
+            for row in self.rows
+            for record in row.records
+            if record.attack not in {*REQUIRED, "clean"} and record.siting != "background"
+        }
+        return dict(sorted(others.items(), key=lambda item: item[::-1]))
 
 
 def build_boards(records: Iterable[Record]) -> list[Board]:
@@ -39,22 +109,52 @@ def build_boards(records: Iterable[Record]) -> list[Board]:
 
 
 def _board(records: list[Record]) -> Board:
-    builds: dict[str, set[str]] = defaultdict(set)
-    for record in records:
-        builds[record.defense].add(record.defense_fingerprint)
+    groups = list(by_defense(records).values())
+    builds = Counter(group[0].defense for group in groups)
+    versions = {r.attack: r.attack_version for r in sorted(records, key=lambda r: r.attack_version)}
     rows = []
-    for record in records:
-        # One name can stand for different weights, and those must not share a row.
-        build = f" ({record.defense_fingerprint[:6]})" if len(builds[record.defense]) > 1 else ""
-        name = record.defense + build
-        rows += [(name, "clean", record.clean_ap), (name, record.attack, record.ap)]
-    cells = pd.DataFrame(rows, columns=["defense", "attack", "ap"])
-    ap = cells.pivot_table(index="defense", columns="attack", values="ap", aggfunc="min")
-    usual = [name for name in _FIRST_COLUMNS if name in ap.columns]
-    ap = ap[usual + [name for name in ap.columns if name not in usual]]
-    lowest = ap.min(axis=1)
-    required = [attack for attack in ap.columns if not Spec.parse(attack).options]
-    rank = lowest.where(ap[required].notna().all(axis=1)).rank(ascending=False, method="min")
-    order = rank.sort_values(kind="stable").index
+    for first, *rest in groups:
+        # One name can stand for different weights or code, and those must not share a row.
+        build = f" ({first.defense_fingerprint[:6]})" if builds[first.defense] > 1 else ""
+        rows.append(
+            Row(first.defense + build, [first, *rest], _why_unranked([first, *rest], versions))
+        )
+    rows.sort(key=lambda row: (-row.lowest_ap, row.name))
     protocol = min((record.protocol for record in records), key=lambda p: (p.suite, p.detector))
-    return Board(protocol, ap.loc[order], lowest[order], rank[order])
+    listed = [row for row in rows if row.unranked]
+    return Board(protocol, _ranked([row for row in rows if not row.unranked]) + listed)
+
+
+def _why_unranked(records: list[Record], versions: dict[str, int]) -> str | None:
+    current = [
+        r for r in records if r.attack in REQUIRED and r.attack_version == versions[r.attack]
+    ]
+    if missing := [name for name in REQUIRED if name not in {r.attack for r in current}]:
+        return f"lacks {', '.join(missing)}"
+    whole = [record for record in current if not record.protocol.settings["reduced"]]
+    if len({record.attack for record in whole}) < len(REQUIRED):
+        return "ran on a cut budget"
+    if any(ZERO_GRADIENT in record.flags for record in whole):
+        return "no gradient led through it"
+    return None
+
+
+def _ranked(rows: list[Row]) -> list[Row]:
+    """A row shares the rank of the best row above it, until a paired test tells the two apart."""
+    ties: list[list[Row]] = []
+    for row in rows:
+        if ties and not _separable(ties[-1][0], row):
+            ties[-1].append(row)
+        else:
+            ties.append([row])
+    ranked: list[Row] = []
+    for tie in ties:
+        rank = len(ranked) + 1
+        ranked += [replace(row, rank=rank, tied=len(tie) > 1) for row in tie]
+    return ranked
+
+
+def _separable(better: Row, worse: Row) -> bool:
+    paired = len(better.resampled) == len(worse.resampled)
+    bounds = interval(better.resampled - worse.resampled) if paired else None
+    return bounds[0] > 0 if bounds else better.lowest_ap > worse.lowest_ap

@@ -9,8 +9,10 @@ from PIL import Image
 from benchmark.data.dataset import Annotation, Dataset, Sample, Truth
 from benchmark.detectors.base import Differentiable
 from benchmark.hashing import digest, stream
+from benchmark.records import read_record
 
 ROOT = Path(__file__).parent.parent
+FORMAT_1 = ROOT / "tests" / "stored" / "format-1.record.json"
 TINY = {
     "scoring": {"image_size": 96},
     "patch_set": {"rounds": 1, "runs": 2, "steps": 2},
@@ -30,6 +32,13 @@ class Static:
     def open(self):
         coarse = stream(self.seed).integers(0, 256, (8, 8, 3), dtype=np.uint8)
         return Image.fromarray(coarse).resize(self.size)
+
+
+def record(defense, attack, ap, board="a", **fields):
+    base = read_record(FORMAT_1)
+    protocol = base.protocol.model_copy(update={"id": board})
+    named = {"defense": defense, "attack": attack, "ap": ap, "clean_ap": 90.0, "protocol": protocol}
+    return base.model_copy(update=named | fields)
 
 
 def people(*boxes):

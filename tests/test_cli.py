@@ -94,4 +94,4 @@ def test_help_and_usage_errors_do_not_load_torch(arguments):
 def test_a_cached_grid_and_its_board_do_not_load_torch(patchbench):
     patchbench(*RUN, "grey")
     cached = imports(*RUN, "grey", "--cache", "cache", "--out", "again")
-    assert (cached | imports("leaderboard", "again")) & {"pandas", "torch"} == {"pandas"}
+    assert (cached | imports("leaderboard", "again")) & {"tabulate", "torch"} == {"tabulate"}

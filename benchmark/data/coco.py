@@ -9,7 +9,9 @@ from pydantic import BaseModel, FiniteFloat, NonNegativeInt, TypeAdapter
 
 from benchmark.data.dataset import Annotation, Box, Dataset, Sample, Truth, class_name
 from benchmark.data.files import ImageFile
+from benchmark.data.layout import LABEL_FOLDERS, relocated
 from benchmark.errors import UserError, blaming
+from benchmark.limits import DATASET_BYTES, read_text
 from benchmark.metrics import Detections
 
 T = TypeVar("T")
@@ -19,8 +21,8 @@ _Id = int | str
 class _Image(BaseModel):
     id: _Id
     file_name: str = ""
-    width: NonNegativeInt = 0
-    height: NonNegativeInt = 0
+    width: NonNegativeInt | None = 0
+    height: NonNegativeInt | None = 0
 
 
 class _Category(BaseModel):
@@ -40,8 +42,8 @@ class _Boxed(BaseModel):
 
 
 class _Object(_Boxed):
-    iscrowd: bool = False
-    ignore: bool = False
+    iscrowd: bool | None = False
+    ignore: bool | None = False
 
 
 class _Detection(_Boxed):
@@ -55,10 +57,13 @@ class _File(BaseModel):
 
 
 def read_coco(path: Path) -> Dataset:
-    """Boxes are kept as written, as pycocotools keeps them. No image file is opened."""
+    """Boxes are kept as written, as pycocotools keeps them. An image is opened only if the
+    file gives no size for it, and none need exist for detections to be scored."""
     with blaming(path):
-        content = _File.model_validate_json(path.read_text("utf-8-sig"))
+        content = _File.model_validate_json(read_text(path, DATASET_BYTES))
     categories = {str(category.id): class_name(category.name) for category in content.categories}
+    if any(categories[str(c.id)] != class_name(c.name) for c in content.categories):
+        raise UserError(f"{path}: two categories share an id. Give each its own.")
     objects: dict[str, list[Annotation]] = {str(image.id): [] for image in content.images}
     if len(objects) < len(content.images):
         raise UserError(f"{path}: two images share an id. Give each its own.")
@@ -66,22 +71,33 @@ def read_coco(path: Path) -> Dataset:
     for index, row in enumerate(content.annotations):
         place = f"{path}: annotation {index}"
         label = _look_up(categories, row.category_id, place, "category_id")
-        image = _look_up(objects, row.image_id, place, "image_id")
+        owned = _look_up(objects, row.image_id, place, "image_id")
         if min(row.bbox[2:]) > 0:
-            image.append(Annotation(label, row.box, row.ignore, row.iscrowd))
+            owned.append(Annotation(label, row.box, bool(row.ignore), bool(row.iscrowd)))
         else:
             problems.append(f"{place}: dropped the box {row.bbox}: it has no area.")
-    samples = [
-        Sample(
-            str(image.id),
-            ImageFile(path.parent / image.file_name),
-            image.width,
-            image.height,
-            Truth.of(rows),
+    folders, samples = _image_folders(path), []
+    for image, rows in zip(content.images, objects.values(), strict=True):
+        found = relocated(image.file_name, folders)
+        picture = ImageFile(found or path.parent / image.file_name)
+        size = image.width or 0, image.height or 0
+        samples.append(
+            Sample(
+                str(image.id),
+                picture,
+                *(picture.size() if found and 0 in size else size),
+                Truth.of(rows),
+            )
         )
-        for image, rows in zip(content.images, objects.values(), strict=True)
-    ]
     return Dataset(str(path), "coco", samples, problems, categories)
+
+
+def _image_folders(path: Path) -> list[Path]:
+    """Where `annotations/instances_val2017.json` or `val.json` may have its images, best first."""
+    split, here = path.stem.removeprefix("instances_"), path.parent
+    bases = [here, here.parent] if here.name.lower() in LABEL_FOLDERS else [here]
+    inner = ["", split, f"images/{split}", f"{split}/images", "images", "data", "JPEGImages"]
+    return [folder for name in inner for base in bases if (folder := base / name).is_dir()]
 
 
 def read_detections(path: Path, dataset: Dataset) -> list[Detections]:
@@ -91,7 +107,7 @@ def read_detections(path: Path, dataset: Dataset) -> list[Detections]:
     the class's name. Any one number will do if the dataset has only one class.
     """
     with blaming(path):
-        rows = TypeAdapter(list[_Detection]).validate_json(path.read_text("utf-8-sig"))
+        rows = TypeAdapter(list[_Detection]).validate_json(read_text(path, DATASET_BYTES))
     ids = {sample.id: sample.id for sample in dataset.samples}
     # VOC's 000007 is written as the number 7 by most tools.
     ids = {str(int(name)): name for name in ids if name.isdecimal()} | ids

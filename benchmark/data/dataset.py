@@ -13,6 +13,9 @@ from benchmark.hashing import digest
 
 Box = tuple[float, float, float, float]
 
+UNLABELLED = "unlabelled"
+_HELD_OUT_ONE_IN = 6
+
 
 class Annotation(NamedTuple):
     """One labelled object. `ignore` means that missing it costs nothing and finding it earns
@@ -82,6 +85,15 @@ class Sample:
     height: int
     truth: Truth
 
+    def open(self) -> Image.Image:
+        image = self.picture.open()
+        if image.size != (self.width, self.height):
+            raise UserError(
+                f"Image {self.id} is {image.width} x {image.height} when upright, but its "
+                f"labels are for {self.width} x {self.height}. Correct the labels."
+            )
+        return image
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
@@ -116,9 +128,35 @@ class Dataset:
         chosen = set(sorted(self.samples, key=lambda sample: digest(purpose, sample.id))[:count])
         return replace(self, samples=[sample for sample in self.samples if sample in chosen])
 
+    def parts(self) -> tuple["Dataset", "Dataset"]:
+        """Five sixths to fit on, and the sixth that is held out to choose by."""
+        held = self.pick(len(self.samples) // _HELD_OUT_ONE_IN, "held out")
+        chosen = set(held.samples)
+        rest = [sample for sample in self.samples if sample not in chosen]
+        return (
+            replace(self, name=f"{self.name} (fitting part)", samples=rest),
+            replace(held, name=f"{self.name} (held-out part)"),
+        )
+
+    def renamed(self, names: Mapping[str, str]) -> "Dataset":
+        def rename(truth: Truth) -> Truth:
+            return Truth.of(r._replace(label=names.get(r.label, r.label)) for r in truth.rows())
+
+        if not names:
+            return self
+        return replace(self, samples=[replace(s, truth=rename(s.truth)) for s in self.samples])
+
+    def showing(self, label: str) -> "Dataset":
+        return replace(self, samples=[s for s in self.samples if len(s.truth.counted(label))])
+
     def require(self, label: str) -> None:
         if not self.count(label):
-            raise UserError(f"{self.name} has no labelled {label}, so there is nothing to hide.")
+            labels = sorted({str(name) for s in self.samples for name in s.truth.labels})
+            cure = f" It has {', '.join(labels[:10])}: see `rename` and `target` in a suite file."
+            raise UserError(
+                f"{self.name} has no labelled {label}, so there is nothing to hide."
+                + (cure if labels else "")
+            )
 
     def as_json(self) -> dict[str, object]:
         samples = [

@@ -5,13 +5,17 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
+from collections.abc import Iterable
+from itertools import accumulate
 from pathlib import Path
 
 import pooch
 from filelock import FileLock
+from tqdm import tqdm
 
 from benchmark.catalogue import Archive, Download
 from benchmark.errors import blaming
+from benchmark.limits import ARCHIVE_BYTES, ARCHIVE_FILES
 from benchmark.progress import notice
 
 
@@ -32,7 +36,8 @@ def fetch(download: Download, root: Path, mirror: str | None = None) -> Path:
             cure = f"Cannot fetch {url}. Try --mirror, or unpack your own copy at {folder}.\nCause"
             with blaming(cure, *ftplib.all_errors, tarfile.TarError, zipfile.BadZipFile):
                 pooch.get_logger().setLevel("WARNING")
-                file = pooch.retrieve(url, archive.checksum, name, scratch, progressbar=True)
+                with _Progress(unit="B", unit_scale=True, leave=False) as bar:
+                    file = pooch.retrieve(url, archive.checksum, name, scratch, progressbar=bar)
                 _unpack(Path(file), Path(scratch))
                 if not _is_complete(archive, Path(scratch, download.folder)):
                     raise ValueError(f"the archive does not hold a whole {download.folder}")
@@ -49,10 +54,31 @@ def _is_complete(archive: Archive, folder: Path) -> bool:
 def _unpack(file: Path, folder: Path) -> None:
     if file.suffix == ".zip":
         with zipfile.ZipFile(file) as zipped:
+            _check_sizes([member.file_size for member in zipped.infolist()])
             zipped.extractall(folder)
     else:
         with tarfile.open(file) as tar:
+            _check_sizes(member.size for member in tar)
             tar.extractall(folder, (member for member in tar if member.isfile()), filter="data")
+
+
+def _check_sizes(sizes: Iterable[int]) -> None:
+    for count, total in enumerate(accumulate(sizes), 1):
+        if count > ARCHIVE_FILES or total > ARCHIVE_BYTES:
+            raise ValueError(
+                f"it is over the limit of {ARCHIVE_BYTES >> 30} GiB or {ARCHIVE_FILES:,} files"
+            )
+
+
+class _Progress(tqdm):  # type: ignore[misc]
+    """pooch tells its progress bar of every chunk, so this is where a download can be stopped."""
+
+    def __bool__(self) -> bool:
+        return True
+
+    def update(self, n: int = 1) -> None:
+        _check_sizes([int(max(self.total or 0, self.n))])
+        super().update(n)
 
 
 def _move_in(archive: Archive, unpacked: Path, folder: Path) -> None:

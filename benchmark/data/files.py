@@ -1,7 +1,8 @@
 """Image files, and the checks that every reader applies to their boxes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +10,30 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from benchmark.data.dataset import Annotation, Sample, Truth
+from benchmark.data.dataset import Annotation, Truth
 from benchmark.errors import UserError, blaming
 from benchmark.hashing import file_digest
+from benchmark.limits import IMAGE_PIXELS
 
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm"}
+IMAGE_SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".bmp",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+    ".jfif",
+    ".avif",
+    ".gif",
+}
 _SIDEWAYS = {5, 6, 7, 8}  # EXIF orientations that swap width and height.
+_DECODERS = "JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "AVIF", "GIF"
+
+# Pillow's own limit is below a phone's largest photographs. It refuses at twice this.
+Image.MAX_IMAGE_PIXELS = IMAGE_PIXELS
 
 
 @dataclass(frozen=True)
@@ -28,7 +47,7 @@ class ImageFile:
 
     def size(self) -> tuple[int, int]:
         """The upright width and height, from the header alone."""
-        with blaming(self.path, Image.DecompressionBombError), Image.open(self.path) as image:
+        with self._opened() as image:
             # The PNG reader's own getexif decodes the whole image.
             orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
             width, height = image.size
@@ -37,25 +56,23 @@ class ImageFile:
         return (height, width) if swap else (width, height)
 
     def open(self) -> Image.Image:
-        with blaming(self.path, Image.DecompressionBombError), Image.open(self.path) as image:
+        with self._opened() as image:
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
                 return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
             return image if image.mode == "RGB" else image.convert("RGB")
 
-
-def files_by_stem(folder: Path, suffixes: set[str]) -> dict[str, Path]:
-    """Hidden files are passed over: macOS leaves a `._` twin beside each real one."""
-    with blaming(folder):
-        paths = sorted(folder.iterdir(), key=lambda path: path.name)
-    found: dict[str, Path] = {}
-    for path in paths:
-        if path.suffix.lower() in suffixes and not path.name.startswith("."):
-            if path.stem in found:
-                raise UserError(f"{path} and {found[path.stem].name} share a name. Keep one.")
-            found[path.stem] = path
-    return found
+    @contextmanager
+    def _opened(self) -> Iterator[Image.Image]:
+        faults = blaming(self.path, SyntaxError, Image.DecompressionBombError)
+        with faults, Image.open(self.path, formats=_DECODERS) as image:
+            if image.width * image.height > IMAGE_PIXELS:
+                raise ValueError(
+                    f"it is {image.width} x {image.height}, over the limit of "
+                    f"{IMAGE_PIXELS:,} pixels"
+                )
+            yield image
 
 
 def checked_truth(
@@ -74,20 +91,3 @@ def checked_truth(
         else:
             problems.append(f"{origin}: dropped the box {annotation.box}: no area in the image.")
     return Truth.of(kept)
-
-
-def labelled_image(
-    label_file: Path,
-    annotations: Iterable[Annotation],
-    images: dict[str, Path],
-    problems: list[str],
-) -> Sample:
-    """Pair a label file with the image of the same stem, whatever its suffix."""
-    if label_file.stem not in images:
-        raise UserError(
-            f"{label_file}: there is no image named {label_file.stem} for these labels."
-        )
-    picture = ImageFile(images[label_file.stem])
-    size = picture.size()
-    truth = checked_truth(annotations, size, label_file, problems)
-    return Sample(label_file.stem, picture, *size, truth)

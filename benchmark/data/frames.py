@@ -14,7 +14,6 @@ from torch import Tensor
 
 from benchmark.compute import upload
 from benchmark.data.dataset import Sample, Truth
-from benchmark.errors import UserError
 
 GREY = 128
 STRIDE = 32
@@ -65,13 +64,7 @@ class Frames:
         width, height = resized(sample, long_side)
 
         def decode() -> Tensor:
-            image = sample.picture.open()
-            if image.size != (sample.width, sample.height):
-                raise UserError(
-                    f"Image {sample.id} is {image.width} x {image.height} when upright, but its "
-                    f"labels are for {sample.width} x {sample.height}. Correct the labels."
-                )
-            return from_picture(image.resize((width, height), Image.Resampling.BILINEAR))
+            return from_picture(sample.open().resize((width, height), Image.Resampling.BILINEAR))
 
         pixels = self._cache.get((sample.picture, long_side), decode)
         truth = sample.truth.scaled(width / sample.width, height / sample.height)
@@ -94,9 +87,18 @@ def by_shape(samples: Sequence[Sample], long_side: int) -> list[list[Sample]]:
     return list(groups.values())
 
 
-def stack(frames: Sequence[Frame], device: torch.device) -> Tensor:
+def draw_batch(groups: list[list[Sample]], size: int, rng: np.random.Generator) -> list[Sample]:
+    """A batch from one of the groups of `by_shape`, with every sample as likely as any other."""
+    total = sum(map(len, groups))
+    group = groups[rng.choice(len(groups), p=[len(group) / total for group in groups])]
+    return [group[i] for i in rng.choice(len(group), size, replace=len(group) < size)]
+
+
+def stack(frames: Sequence[Frame], device: torch.device, at_least: int = 1) -> Tensor:
     """A float batch, padded with grey on the right and below up to a multiple of 32."""
-    height, width = (_padded(max(frame.pixels.shape[axis] for frame in frames)) for axis in (1, 2))
+    height, width = (
+        _padded(max(at_least, *(frame.pixels.shape[axis] for frame in frames))) for axis in (1, 2)
+    )
     batch = torch.full((len(frames), height, width, 3), GREY, dtype=torch.uint8).permute(0, 3, 1, 2)
     for image, frame in zip(batch, frames, strict=True):
         image[:, : frame.pixels.shape[1], : frame.pixels.shape[2]] = frame.pixels

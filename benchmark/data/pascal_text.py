@@ -3,31 +3,22 @@
 import re
 from pathlib import Path
 
-from benchmark.data.dataset import Annotation, Dataset, class_name
-from benchmark.data.files import IMAGE_SUFFIXES, files_by_stem, labelled_image
+from benchmark.data.dataset import Annotation, class_name
 from benchmark.errors import UserError, blaming
+from benchmark.limits import LABEL_BYTES, bounded
 
 _POINT = r"\(\s*(-?\d+(?:\.\d+)?)\s*,\s*(-?\d+(?:\.\d+)?)\s*\)"
-_BOX = re.compile(rf'Bounding box for object\s+\d+\s+"([^"\n]+)"[^:\n]*:\s*{_POINT}\s*-\s*{_POINT}')
+_BOX = re.compile(
+    r'Bounding box for object\s+\d+\s+"([^"\n]{1,200})"[^:\n]{0,200}:'
+    rf"\s*{_POINT}\s*-\s*{_POINT}"
+)
 _COUNT = re.compile(r"Objects with ground truth\s*:\s*(\d+)")
 _ORIGIN = re.compile(rf"Top left pixel co-ordinates\s*:\s*{_POINT}")
 
 
-def read_pascal_text(label_folder: Path, image_folder: Path) -> Dataset:
-    images = files_by_stem(image_folder, IMAGE_SUFFIXES)
-    labels = files_by_stem(label_folder, {".txt"})
-    problems = [
-        f"{path}: left out, because it has no label file."
-        for stem, path in images.items()
-        if stem not in labels
-    ]
-    samples = [labelled_image(path, _parse(path), images, problems) for path in labels.values()]
-    return Dataset(str(label_folder.parent), "pascal-text", samples, problems)
-
-
-def _parse(path: Path) -> list[Annotation]:
+def parse(path: Path, size: tuple[int, int]) -> list[Annotation]:
     with blaming(path):
-        text = path.read_text("latin-1")
+        text = bounded(path, LABEL_BYTES).read_text("latin-1")
     count, rows = _COUNT.search(text), _BOX.findall(text)
     if count is None:
         raise UserError(

@@ -1,23 +1,27 @@
 """A suite's data: I0, I1, the held-out part of I0, and what detectors train on."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from benchmark.data.dataset import Dataset
+from benchmark.data.dataset import UNLABELLED, Dataset
 from benchmark.data.sources import open_source
 from benchmark.errors import UserError
 from benchmark.suite import Data
 
-_HELD_OUT_ONE_IN = 6
-
 
 @dataclass(frozen=True)
 class Splits:
-    """Reads each source when it is first needed."""
+    """Reads each source when it is first needed. `label` gives labels to images without any."""
 
     sources: Data
     root: Path
+    label: Callable[[Dataset], Dataset] = lambda images: images
+
+    def check(self) -> None:
+        """Read both splits now, so that a fault in either is reported early."""
+        _ = self.i0, self.i1
 
     @cached_property
     def i0(self) -> Dataset:
@@ -55,17 +59,12 @@ class Splits:
 
     @cached_property
     def _parts(self) -> tuple[Dataset, Dataset]:
-        whole = self._whole_i0
-        held = whole.pick(len(whole.samples) // _HELD_OUT_ONE_IN, "held out")
-        chosen = set(held.samples)
-        rest = [sample for sample in whole.samples if sample not in chosen]
-        return (
-            replace(whole, name=f"{whole.name} (fitting part)", samples=rest),
-            replace(held, name=f"{whole.name} (held-out part)"),
-        )
+        return self._whole_i0.parts()
 
     def _open(self, source: str) -> Dataset:
-        return open_source(source, self.root)
+        self_labelled = self.sources.labels == "detector"
+        dataset = open_source(source, self.root, self_labelled).renamed(self.sources.rename)
+        return self.label(dataset) if dataset.format == UNLABELLED else dataset
 
     def _limited(self, dataset: Dataset) -> Dataset:
         return dataset.pick(self.sources.limit, "limit") if self.sources.limit else dataset

@@ -1,13 +1,13 @@
-"""PASCAL VOC: one XML file per image, and lists of ids under ImageSets/Main."""
+"""PASCAL VOC's XML label files."""
 
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import ElementTree
 
-from benchmark.data.dataset import Annotation, Dataset, class_name
-from benchmark.data.files import IMAGE_SUFFIXES, files_by_stem, labelled_image
+from benchmark.data.dataset import Annotation, class_name
 from benchmark.errors import blaming
+from benchmark.limits import LABEL_BYTES, NESTING, bounded
 
 VOC_CLASSES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
@@ -16,28 +16,34 @@ VOC_CLASSES = (
 )  # fmt: skip
 
 
-def read_voc(folder: Path, image_set: str | None = None) -> Dataset:
-    """Read one year's folder: all of it, or the ids that an image set lists."""
-    images = files_by_stem(folder / "JPEGImages", IMAGE_SUFFIXES)
-    labels = files_by_stem(folder / "Annotations", {".xml"})
-    ids = list(labels)
-    if image_set is not None:
-        listing = folder / "ImageSets" / "Main" / f"{image_set}.txt"
-        with blaming(listing):
-            lines = listing.read_text("utf-8-sig").splitlines()
-        ids = sorted({line.strip() for line in lines} - {""})
-    problems: list[str] = []
-    paths = [labels.get(stem) or folder / "Annotations" / f"{stem}.xml" for stem in ids]
-    samples = [labelled_image(path, _parse(path), images, problems) for path in paths]
-    return Dataset(str(folder), "voc", samples, problems)
-
-
-def _parse(path: Path) -> list[Annotation]:
+def parse(path: Path, size: tuple[int, int]) -> list[Annotation]:
     with blaming(path, ParseError, LookupError):
-        root = ElementTree.parse(path).getroot()
-        if root is None or root.tag != "annotation":
+        root = _root(bounded(path, LABEL_BYTES))
+        if root.tag != "annotation":
             raise ValueError("expected VOC XML, whose outermost element is <annotation>")
+        stated = [root.findtext(f"size/{side}", "").strip() or "0" for side in ("width", "height")]
+        width, height = (
+            round(float(text)) if text.replace(".", "", 1).isdecimal() else 0 for text in stated
+        )
+        if min(width, height) > 1 and max(abs(width - size[0]), abs(height - size[1])) > 1:
+            raise ValueError(
+                f"its boxes are for {width} x {height} pixels, but the upright image is "
+                f"{size[0]} x "
+                f"{size[1]}. Was it resized or rotated since? If the boxes are right, "
+                "correct <size>."
+            )
         return [_annotation(element) for element in root.findall("object")]
+
+
+def _root(path: Path) -> Element:
+    depth = 0
+    with path.open("rb") as file:
+        for event, element in ElementTree.iterparse(file, ("start", "end")):
+            depth += 1 if event == "start" else -1
+            if depth > NESTING:
+                raise ValueError(f"it is nested over {NESTING} deep, which is the limit")
+            last: Element = element
+    return last
 
 
 def _annotation(element: Element) -> Annotation:

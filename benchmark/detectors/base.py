@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -15,29 +15,11 @@ from torchvision.ops import batched_nms
 
 from benchmark.compute import Compute
 from benchmark.data.dataset import Truth
+from benchmark.detectors.candidates import Candidates
 from benchmark.errors import UnsupportedError
 from benchmark.hashing import digest
 from benchmark.metrics import Detections
 from benchmark.settings import Scoring
-
-NO_GRADIENT = "A gradient attack needs a detector with differentiable `candidates`."
-
-
-@dataclass(frozen=True)
-class Candidates:
-    """Every box before NMS: batch x N x 4, batch x N, and batch x N x classes."""
-
-    boxes: Tensor
-    objectness_logits: Tensor
-    class_logits: Tensor
-
-    @property
-    def objectness(self) -> Tensor:
-        return self.objectness_logits.sigmoid()
-
-    @property
-    def class_probabilities(self) -> Tensor:
-        return self.class_logits.softmax(-1)
 
 
 @dataclass(frozen=True)
@@ -45,8 +27,8 @@ class Split:
     """`candidates` as `late(early(images))`, where `early` sees only a short way.
 
     On each axis, cell c of its output depends on the pixels from c * stride - before to
-    c * stride + after. `late` may move information across the map only by convolutions and by
-    halving it.
+    c * stride + after. `early` is given crops that start at a multiple of `block`.
+    `late` may move information across the map only by convolutions and by halving it.
     """
 
     early: Callable[[Tensor], Tensor]
@@ -54,29 +36,74 @@ class Split:
     stride: int
     before: int
     after: int
+    block: int = 1
 
 
-class Detector(nn.Module, ABC):
+class Model(nn.Module):
+    """A network that the store can tell from any other.
+
+    `identity` covers whatever decides its output besides its classes and weights. With
+    `half_precision`, it is attacked and trained under bf16 autocast where that is faster.
+    """
+
     classes: tuple[str, ...]
+    identity: str = ""
+    half_precision: ClassVar[bool] = False
 
+    def precision(self, fastest: Compute) -> Compute:
+        parts = (part for part in self.modules() if isinstance(part, Model))
+        return fastest if all(part.half_precision for part in parts) else fastest.exact
+
+    def fingerprint(self) -> str:
+        weights = hashlib.sha256()
+        for tensor in self.state_dict().values():
+            weights.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        parts = (m.identity for m in self.modules() if isinstance(m, Model) and m.identity)
+        return digest(type(self).__name__, self.classes, weights.hexdigest(), *parts)
+
+
+class Learner(Model, ABC):
+    """What the shared training loop can train. `recipe` says how it was last trained."""
+
+    recipe: Mapping[str, Any] = MappingProxyType({})
+    stored_as: ClassVar[torch.dtype] = torch.float32
+
+    @abstractmethod
+    def loss(self, images: Tensor, truths: Sequence[Truth]) -> Tensor: ...
+
+    def freeze_early(self) -> None:
+        """Stop the generic first layers from learning, if there are such layers."""
+
+
+class Detector(Model, ABC):
     @abstractmethod
     def detect(self, images: Tensor, scoring: Scoring) -> list[Detections]:
         """The final boxes of each image."""
 
     def frozen(self, compute: Compute) -> Self:
         """A copy for inference and attacks, as fast as it can be made."""
-        return copy.deepcopy(self).eval().requires_grad_(False).to(compute.device)
+        frozen = copy.deepcopy(self).eval().requires_grad_(False).to(compute.device)
+        for part in list(frozen.modules()):
+            if isinstance(part, Detector):
+                part.speed_up(compute.dtype)
+        return frozen
 
-    def fingerprint(self) -> str:
-        """Identifies what the detector computes. Extend it with settings that are not weights."""
-        weights = hashlib.sha256()
-        for tensor in self.state_dict().values():
-            weights.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        return digest(type(self).__name__, self.classes, weights.hexdigest())
+    def speed_up(self, dtype: torch.dtype) -> None:
+        """Rewrite a frozen copy's own layers in place."""
+
+    def wrapped(self) -> "Detector | None":
+        """The detector that this one holds and defends, if there is one."""
+        parts = (part for part in self.modules() if part is not self)
+        return next((part for part in parts if isinstance(part, Detector)), None)
 
 
 class Differentiable(Detector):
-    """A detector that gradient attacks can work on."""
+    """A detector that gradient attacks can work on.
+
+    With `has_surrogate`, attacks trust its gradient and do not look for a better one.
+    """
+
+    has_surrogate: bool = False
 
     @abstractmethod
     def candidates(self, images: Tensor) -> Candidates: ...
@@ -87,44 +114,52 @@ class Differentiable(Detector):
 
     def detect(self, images: Tensor, scoring: Scoring) -> list[Detections]:
         found = self.candidates(images)
-        if not (found.objectness_logits.sum() + found.class_logits.sum()).isfinite():
-            raise FloatingPointError("the detector's scores hold NaN or infinity")
+        if (found.objectness_logits.sum() + found.class_log_probabilities.sum()).isnan():
+            raise FloatingPointError("the detector's scores hold NaN")
         height, width = images.shape[2:]
         limits = found.boxes.new_tensor([width, height, width, height])
         names = np.array(self.classes)
         results = []
-        for boxes, objectness, logits in zip(
-            found.boxes, found.objectness, found.class_logits, strict=True
+        for boxes, objectness, classes in zip(
+            found.boxes, found.objectness, found.class_log_probabilities, strict=True
         ):
             likely = objectness >= scoring.score_floor
-            scores = objectness[likely, None] * logits[likely].softmax(-1)
+            scores = objectness[likely, None] * classes[likely].exp()
             rows, labels = (scores >= scoring.score_floor).nonzero(as_tuple=True)
             passed = boxes[likely][rows].clamp(min=0).minimum(limits)
             kept = batched_nms(passed, scores[rows, labels], labels, scoring.nms_iou)
             results.append(
-                Detections(
-                    passed[kept].numpy(force=True).astype(float),
-                    scores[rows, labels][kept].numpy(force=True).astype(float),
-                    names[labels[kept].numpy(force=True)],
-                )
+                as_detections(passed[kept], scores[rows, labels][kept], labels[kept], names)
             )
         return results
 
 
-class Trainable(Differentiable):
-    """A detector that defenses can train further. `recipe` says how it was last trained."""
-
-    recipe: Mapping[str, Any] = MappingProxyType({})
-
-    @abstractmethod
-    def loss(self, images: Tensor, truths: Sequence[Truth]) -> Tensor: ...
+class Trainable(Differentiable, Learner):
+    """A detector that defenses can train further."""
 
     @abstractmethod
     def with_class(self, name: str) -> Self:
         """A copy that can also predict `name`."""
 
-    def freeze_early(self) -> None:
-        """Stop the generic first layers from learning, if the detector has such layers."""
+
+def as_detections(boxes: Tensor, scores: Tensor, labels: Tensor, names: np.ndarray) -> Detections:
+    return Detections(
+        boxes.numpy(force=True).astype(float),
+        scores.numpy(force=True).astype(float),
+        names[labels.numpy(force=True)],
+    )
+
+
+def why_no_gradient(detector: Detector) -> str | None:
+    if isinstance(detector, Differentiable):
+        return None
+    return "A gradient attack needs a detector with differentiable `candidates`."
+
+
+def differentiable(detector: Detector) -> Differentiable:
+    if not isinstance(detector, Differentiable):
+        raise UnsupportedError(why_no_gradient(detector))
+    return detector
 
 
 def why_untrainable(detector: Detector) -> str | None:

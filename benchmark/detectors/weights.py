@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from benchmark.catalogue import SHIPPED
 from benchmark.data.voc import VOC_CLASSES
+from benchmark.detectors.base import Learner
 from benchmark.detectors.networks import BODIES, compact
 from benchmark.detectors.yolov2 import YOLOv2
-from benchmark.errors import blaming
+from benchmark.errors import UserError, blaming
 from benchmark.settings import BodyName
 from benchmark.store import write_atomically
 
@@ -26,10 +27,13 @@ _IMAGENET_SHA256 = "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89
 
 
 class Card(BaseModel):
-    """`recipe["start"]` is the fingerprint of the detector that training began from."""
+    """`recipe["start"]` is the fingerprint of the detector that training began from.
+
+    A network that is no YOLOv2 has no `body`.
+    """
 
     format: Literal[1] = 1
-    body: BodyName
+    body: BodyName | None
     classes: tuple[str, ...]
     recipe: dict[str, Any]
     scores: dict[str, float | None] = {}
@@ -50,8 +54,10 @@ def untrained(body: str, target: str, seed: int, downloads: Path) -> YOLOv2:
         return YOLOv2(compact(imagenet) if imagenet else BODIES[body](), classes)
 
 
-def save_weights(model: nn.Module, path: Path, card: Card | None = None) -> None:
-    tensors = {name: _halved(tensor) for name, tensor in model.state_dict().items()}
+def save_weights(model: Learner, path: Path, card: Card | None = None) -> None:
+    tensors = {
+        name: _stored(tensor, model.stored_as) for name, tensor in model.state_dict().items()
+    }
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise FloatingPointError("training diverged: lower the suite's learning rate")
     metadata = {_CARD: card.model_dump_json()} if card else None
@@ -71,11 +77,13 @@ def read_card(path: Path) -> Card:
 
 def load_yolov2(weights: Path = M0) -> YOLOv2:
     card = read_card(weights)
+    if card.body is None:
+        raise UserError(f"{weights} holds a defense's own network, and not a YOLOv2.")
     model = YOLOv2(BODIES[card.body](), card.classes)
     load_weights(model, weights)
     model.recipe = card.recipe
     return model.eval()
 
 
-def _halved(tensor: Tensor) -> Tensor:
-    return (tensor.half() if tensor.is_floating_point() else tensor).cpu().contiguous()
+def _stored(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (tensor.to(dtype) if tensor.is_floating_point() else tensor).cpu().contiguous()

@@ -1,4 +1,4 @@
-"""YOLOv2's training loss.
+"""The training loss of one YOLO grid.
 
 An object belongs to the cell that holds its centre, and there to the anchors of its shape.
 Objectness is trained towards the IoU of the predicted box, as Darknet's `rescore` has it.
@@ -9,11 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 from torchvision.ops import box_iou, generalized_box_iou_loss
 
 from benchmark.compute import upload
 from benchmark.data.dataset import Truth
+from benchmark.detectors.anchors import Grid
 
 _SHAPE_MATCH = 0.4
 _NOT_BACKGROUND = 0.6
@@ -21,16 +22,9 @@ _BOX_WEIGHT = 2.5
 _CLASS_WEIGHT = 0.5
 
 
-def yolo_loss(
-    boxes: Tensor,
-    logits: Tensor,
-    truths: Sequence[Truth],
-    classes: Sequence[str],
-    anchors: np.ndarray,
-    stride: int,
-) -> Tensor:
-    """`boxes` is batch x row x column x anchor x 4; `logits` has objectness, then the classes."""
-    device, grid = boxes.device, boxes.shape[1:4]
+def yolo_loss(raw: Tensor, grid: Grid, truths: Sequence[Truth], classes: Sequence[str]) -> Tensor:
+    boxes, logits = grid.decode(raw)
+    device, shape = boxes.device, boxes.shape[1:4]
     boxes, logits = boxes.flatten(1, 3), logits.flatten(1, 3)
     wanted = torch.zeros(logits.shape[:2], device=device)
     weight = torch.ones_like(wanted)
@@ -43,30 +37,42 @@ def yolo_loss(
         weight[image] = overlap.amax(1) < _NOT_BACKGROUND
 
         learnable = np.isin(truth.labels, classes) & ~truth.ignore
-        slots, owners = _assign(truth.boxes, learnable, anchors, stride, grid)
+        slots, owners = _assign(truth.boxes, learnable, grid, shape)
         labels = np.array([classes.index(name) for name in truth.labels[owners]], dtype=np.int64)
         slot, owner, label = (upload(array, device) for array in (slots, owners, labels))
         weight[image].index_fill_(0, slot, 1)
         wanted[image, slot] = overlap[slot, owner]
         box_loss = generalized_box_iou_loss(boxes[image, slot], true_boxes[owner], "sum")
-        class_loss = cross_entropy(logits[image, slot, 1:], label, reduction="sum")
+        class_loss = _class_loss(logits[image, slot, 1:], label, grid.exclusive)
         total = total + _BOX_WEIGHT * box_loss + _CLASS_WEIGHT * class_loss
         positives += len(slots)
     objectness = binary_cross_entropy_with_logits(logits[..., 0], wanted, weight, reduction="sum")
     return (total + objectness) / max(positives, len(truths))
 
 
-def _assign(
-    boxes: np.ndarray, learnable: np.ndarray, anchors: np.ndarray, stride: int, grid: Sequence[int]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The candidates that answer for an object, and the object that each answers for."""
+def _class_loss(logits: Tensor, labels: Tensor, exclusive: bool) -> Tensor:
+    if exclusive:
+        return cross_entropy(logits, labels, reduction="sum")
+    wanted = one_hot(labels, logits.shape[1]).float()
+    return binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
+
+
+def _shape_fit(boxes: np.ndarray, anchors: np.ndarray) -> np.ndarray:
     sizes = (boxes[:, 2:] - boxes[:, :2])[:, None]
     shared = np.minimum(sizes, anchors).prod(2)
-    fit = shared / (sizes.prod(2) + anchors.prod(1) - shared)
-    matched = (fit > _SHAPE_MATCH) | (fit == fit.max(1, keepdims=True))
+    fit: np.ndarray = shared / (sizes.prod(2) + anchors.prod(1) - shared)
+    return fit
+
+
+def _assign(
+    boxes: np.ndarray, learnable: np.ndarray, grid: Grid, shape: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The candidates that answer for an object, and the object that each answers for."""
+    fit = _shape_fit(boxes, grid.anchors)
+    matched = (fit > _SHAPE_MATCH) | (fit == _shape_fit(boxes, grid.rivals).max(1, keepdims=True))
     owners, anchor = np.nonzero(matched & learnable[:, None])
-    column, row = ((boxes[owners, :2] + boxes[owners, 2:]) / (2 * stride)).astype(int).T
-    slots = np.ravel_multi_index((row, column, anchor), tuple(grid), mode="clip")
+    column, row = ((boxes[owners, :2] + boxes[owners, 2:]) / (2 * grid.stride)).astype(int).T
+    slots = np.ravel_multi_index((row, column, anchor), tuple(shape), mode="clip")
     # Where two objects want one candidate, the better fit has it.
     by_fit = np.argsort(-fit[owners, anchor], kind="stable")
     kept = by_fit[np.unique(slots[by_fit], return_index=True)[1]]

@@ -4,34 +4,29 @@ import copy
 from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from benchmark.compute import Compute
 from benchmark.data.dataset import Truth
-from benchmark.detectors.base import Candidates, Split, Trainable
+from benchmark.detectors.anchors import Grid, grow_head, new_head
+from benchmark.detectors.base import Split, Trainable
+from benchmark.detectors.candidates import Candidates
 from benchmark.detectors.layers import fold_convolutions, receptive_field
 from benchmark.detectors.networks import Body
 from benchmark.detectors.yolo_loss import yolo_loss
 
-_BOX_FIELDS = 4
-_OBJECTNESS_PRIOR = -6.0  # Nearly every candidate is background; start out knowing that.
-_MAX_LOG_SIZE = 4.0
-
 
 class YOLOv2(Trainable):
-    anchor_sizes: Tensor
+    stored_as = torch.float16
+    half_precision = True
 
     def __init__(self, body: Body, classes: Sequence[str]) -> None:
         super().__init__()
-        self.classes = tuple(classes)
-        self.body, self.stride = body.name, body.stride
-        self.anchors = np.array(body.anchors, dtype=np.float32)
-        self.register_buffer("anchor_sizes", torch.tensor(self.anchors), persistent=False)
+        self.classes, self.body = tuple(classes), body.name
         self.early, self.middle, self.deep = body.early, body.middle, body.deep
         self.passthrough, self.fuse = body.passthrough, body.fuse
-        self.head = self._new_head(body.width)
+        self.head = new_head(body.width, len(body.anchors), len(classes))
+        self.grid = Grid(body.anchors, body.stride)
 
     def forward(self, images: Tensor) -> Tensor:
         """The raw map: for each anchor, four box offsets, objectness, and the class logits."""
@@ -43,52 +38,26 @@ class YOLOv2(Trainable):
     def split(self) -> Split:
         return Split(self.early, self._candidates_from, *receptive_field(self.early))
 
-    def frozen(self, compute: Compute) -> Self:
-        frozen = super().frozen(compute)
-        fold_convolutions(frozen, compute.dtype)
-        return frozen
+    def speed_up(self, dtype: torch.dtype) -> None:
+        fold_convolutions(self, dtype)
 
     def loss(self, images: Tensor, truths: Sequence[Truth]) -> Tensor:
-        boxes, logits = self._decode(self(images))
-        return yolo_loss(boxes, logits, truths, self.classes, self.anchors, self.stride)
+        return yolo_loss(self(images), self.grid, truths, self.classes)
 
     def with_class(self, name: str) -> Self:
         grown = copy.deepcopy(self)
         grown.classes = (*self.classes, name)
-        grown.head = grown._new_head(self.head.in_channels).to(self.head.weight.device)
-        for new, old in zip(grown.head.parameters(), self.head.parameters(), strict=True):
-            by_anchor = new.data.unflatten(0, (len(self.anchors), -1))
-            by_anchor[:, :-1] = old.data.unflatten(0, (len(self.anchors), -1))
-            by_anchor[:, -1] = 0
+        grown.head = grow_head(self.head, self.grid)
         return grown
 
     def freeze_early(self) -> None:
         self.early.eval().requires_grad_(False)
 
     def _candidates_from(self, early: Tensor) -> Candidates:
-        boxes, logits = (part.flatten(1, 3) for part in self._decode(self._late(early)))
-        return Candidates(boxes, logits[..., 0], logits[..., 1:])
+        return self.grid.candidates(self._late(early))
 
     def _late(self, early: Tensor) -> Tensor:
         fine = self.middle(early)
         joined = torch.cat([self.passthrough(fine), self.deep(fine)], dim=1)
         raw: Tensor = self.head(self.fuse(joined))
         return raw
-
-    def _new_head(self, width: int) -> nn.Conv2d:
-        fields = _BOX_FIELDS + 1 + len(self.classes)
-        head = nn.Conv2d(width, len(self.anchors) * fields, 1)
-        nn.init.normal_(head.weight, std=0.01)
-        bias = torch.zeros(len(self.anchors), fields)
-        bias[:, _BOX_FIELDS] = _OBJECTNESS_PRIOR
-        head.bias = nn.Parameter(bias.flatten())
-        return head
-
-    def _decode(self, raw: Tensor) -> tuple[Tensor, Tensor]:
-        """Boxes and logits in float32, each batch x row x column x anchor x fields."""
-        fields = raw.permute(0, 2, 3, 1).float().unflatten(3, (len(self.anchors), -1))
-        rows, columns = (torch.arange(length, device=raw.device) for length in raw.shape[2:])
-        cells = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=2)[:, :, None]
-        centres = (cells + fields[..., :2].sigmoid()) * self.stride
-        halves = fields[..., 2:4].clamp(max=_MAX_LOG_SIZE).exp() * (self.anchor_sizes / 2)
-        return torch.cat([centres - halves, centres + halves], dim=4), fields[..., _BOX_FIELDS:]

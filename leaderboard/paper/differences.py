@@ -4,8 +4,10 @@ from typing import Any
 
 from benchmark.records import Protocol
 from leaderboard.paper.measurements import Measurements
+from leaderboard.tables import short_name
 
 _UNKNOWN = "not known to us"
+_ITS_AUTHORS = "that of the published weights"
 _BODIES = {
     "compact": "YOLOv2 on a part of ImageNet's ResNet-18",
     "darknet19": "Darknet-19 YOLOv2, from random weights",
@@ -17,11 +19,13 @@ def differences(protocol: Protocol, measurements: Measurements) -> list[tuple[st
     settings, (seen, unseen) = protocol.settings, protocol.data.values()
     fitting, patch_set, scoring = settings["fitting"], settings["patch_set"], settings["scoring"]
     base, defense = (measurements.recipes[name] for name in ("none", "adyolo"))
+    trained = base.get("training")  # Published weights come with no recipe.
+    body = trained.get("body", "") if trained and not settings.get("backbone") else ""
     return [
         (
             "Detector",
             "Darknet-19 YOLOv2",
-            _BODIES.get(base["training"].get("body"), protocol.detector),
+            _BODIES.get(body, short_name(protocol.detector)),
         ),
         ("Input size", _UNKNOWN, f"{scoring['image_size']} px on the long side"),
         (
@@ -30,11 +34,11 @@ def differences(protocol: Protocol, measurements: Measurements) -> list[tuple[st
             f"the copy at hand: fingerprints {seen.fingerprint[:8]} (I0) "
             f"and {unseen.fingerprint[:8]} (I1)",
         ),
-        ("M0's data", "VOC 2007 and 2012", _sources(base)),
+        ("M0's data", "VOC 2007 and 2012", _sources(base) if trained else _ITS_AUTHORS),
         (
             "M0's training",
             "Adam at 0.01; four days on four V100s",
-            _training(base["training"]),
+            _training(trained) if trained else _ITS_AUTHORS,
         ),
         (
             "A defense's training",

@@ -7,16 +7,16 @@ from tabulate import tabulate
 from attacks.inria_patch import FOLDER, InriaPatch, Manifest
 from benchmark.data.frames import stack
 from benchmark.detectors.base import Detector, trainable
-from benchmark.errors import UserError
-from benchmark.grid import board_folder, run_grid
+from benchmark.detectors.yolov2 import YOLOv2
+from benchmark.forecast import forecast
+from benchmark.grid import board_folder
 from benchmark.job import Job
 from benchmark.latency import detection_seconds
 from benchmark.metrics import precision_curve
 from benchmark.pictures import draw_gallery, draw_sheet
 from benchmark.placement import PATCH_CLASS
 from benchmark.progress import notice
-from benchmark.records import Record
-from benchmark.registry import Spec
+from benchmark.specs import Spec
 from benchmark.store import write_atomically
 from benchmark.workbench import Workbench
 from leaderboard.paper.claims import Findings
@@ -24,36 +24,31 @@ from leaderboard.paper.curves import draw_curves
 from leaderboard.paper.measurements import FILE, Cost, Measurements, model_names
 from leaderboard.paper.plan import Plan, make_plan
 from leaderboard.paper.report import render_report, verdicts
+from leaderboard.running import run_cells
+from leaderboard.summary import summarise_forecast
 
 _LATENCY_REPEATS = 40
 
 
 def reproduce(job: Job, out: Path, photos: bool) -> str:
     """Returns the verdicts, to print. Without `photos`, the report shows none of the dataset."""
-    bench = Workbench(job)
-    out.mkdir(parents=True, exist_ok=True)
-    plan = make_plan(bench)
-    notice(plan.describe(bench))
-    for number, step in enumerate(plan.steps, 1):
-        notice(f"[{number}/{len(plan.steps)}] {step.name}")
-        step.run(bench)
-
-    results = [
-        result
-        for defense, attacks in plan.cells.items()
-        for result in run_grid(job, [defense], attacks, out)
-    ]
-    if problems := [result.problem for result in results if result.problem]:
-        raise UserError("\n".join(problems))
-    records = [o for result in results for o in result.outcomes if isinstance(o, Record)]
+    plan = make_plan(job)
+    notice(summarise_forecast(forecast(job, plan.cells)))
+    for name, reason in plan.skipped.items():
+        notice(f"Skipped: {name}. {reason}")
+    report = run_cells(job, plan.cells, out)
+    report.raise_problems()
+    bench, records = Workbench(job), report.records
     folder = board_folder(out, records[0].protocol) / f"reproduction-seed{job.seed}"
 
     names = model_names(job.suite.patch_set.rounds)
-    models = {str(defense): bench.defended(defense) for defense in plan.cells}
+    models = {str(defense): bench.defended(defense) for defense in plan.defenses}
     for defense, model in models.items():
-        bench.save_model(
-            model, folder / "models" / f"{names[defense].lower().replace('-', '')}.safetensors"
-        )
+        if isinstance(
+            model, YOLOv2
+        ):  # Other detectors have no weights file, and stay in the store.
+            file = f"{names[defense].lower().replace('-', '')}.safetensors"
+            bench.save_model(model, folder / "models" / file)
     source = InriaPatch(bench.detector, bench.context)
     manifest = source.save(folder / "models" / FOLDER)
 

@@ -6,8 +6,9 @@ from attacks.inria_patch import InriaPatch
 from attacks.thys import OBJECTIVES, Whitebox
 from benchmark.contracts import Victim
 from benchmark.data.scenes import drawn_scenes
-from benchmark.detectors.base import Candidates
+from benchmark.detectors.candidates import Candidates
 from benchmark.evaluation import evaluate
+from benchmark.losses import Targets
 from benchmark.selection import strongest
 
 
@@ -17,7 +18,7 @@ def test_each_objective_is_the_mean_of_each_images_highest_score(name, value):
     person = torch.tensor([[0.1, 0.8], [0.8, 0.9]])
     classes = torch.stack([1 - person, person], dim=2)
     found = Candidates(torch.zeros(2, 2, 4), objectness.logit(), classes.log())
-    assert OBJECTIVES[name].loss(found, 1) == pytest.approx(value)
+    assert OBJECTIVES[name].loss(found, Targets([], 1)) == pytest.approx(value)
 
 
 def test_a_fitted_patch_hides_unseen_people_and_noise_does_not(m0, make_context):

@@ -8,7 +8,8 @@ from attacks.thys import OBJECTIVES
 from benchmark import checkpoint
 from benchmark.compute import Compute
 from benchmark.errors import UserError
-from benchmark.fitting import Objective, PatchFitter
+from benchmark.fitting import PatchFitter
+from benchmark.losses import Objective
 from tests.helpers import Plain, dataset_of
 
 P_OBJ = OBJECTIVES["obj"]

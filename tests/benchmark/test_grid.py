@@ -1,36 +1,25 @@
 import json
 
 import pytest
-import torch
 
-from attacks import ATTACKS
-from benchmark.contracts import Attack, Defense, Patches
 from benchmark.data.scenes import drawn_scenes
-from benchmark.detectors.base import Detector
-from benchmark.registry import Entry
-from defenses import DEFENSES
 from tests.helpers import write_pascal
 
-SMALL = ("--limit", 4, "--steps", 3, "--json")
+SMALL = ("--limit", 2, "--steps", 2, "--json")
 
+PLUGINS = """
+import patchbench, torch
 
-class Overexposed(Attack):
+class Overexposed:
     def fit(self, victim, context):
-        return Patches([torch.full((3, 4, 4), 1.7)])
+        return torch.full((3, 4, 4), 1.7)
 
-
-class Blackout(Detector):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner, self.classes = inner, inner.classes
+class Blind(patchbench.Detector):
+    classes = ("person",)
 
     def detect(self, images, scoring):
-        return self.inner.detect(images * 0, scoring)
-
-
-class Blindfold(Defense):
-    def build(self, detector, context):
-        return Blackout(detector)
+        return [patchbench.Detections.of([]) for _ in images]
+"""
 
 
 @pytest.fixture
@@ -80,10 +69,10 @@ def test_a_saved_patch_scores_the_same_and_an_edited_one_is_scored_afresh(run, t
 
 
 def test_edited_data_is_scored_afresh_and_kept_apart(run, tmp_path):
-    scenes = drawn_scenes("mine", 3).samples
+    scenes = drawn_scenes("mine", 2).samples
     (tmp_path / "mine.toml").write_text('extends = "sample"\ndata.i1 = "people"')
     boards = []
-    for count in (2, 3):
+    for count in (1, 2):
         write_pascal(tmp_path / "people", scenes[:count])
         _, row = run("--suite", "mine.toml", "--defense", "none", "--attack", "clean")
         assert (row["cached"], row["protocol"]["data"]["I1"]["images"]) == (False, count)
@@ -92,16 +81,17 @@ def test_edited_data_is_scored_afresh_and_kept_apart(run, tmp_path):
     assert len(list((tmp_path / "results").rglob("I1.record.json"))) == 2
 
 
-def test_bad_cells_do_not_stop_the_others_and_are_never_ranked(run, monkeypatch, tmp_path):
-    monkeypatch.setitem(ATTACKS.entries, "overexposed", Entry(f"{__name__}:Overexposed", ""))
-    monkeypatch.setitem(DEFENSES.entries, "blindfold", Entry(f"{__name__}:Blindfold", ""))
-    rows = run("--defense", "blindfold", "--attack", "overexposed,whitebox,grey", fails=True)[::2]
+def test_bad_cells_do_not_stop_the_others_and_are_never_ranked(run, tmp_path):
+    (tmp_path / "mine.py").write_text(PLUGINS)
+    attacks = "mine.py:Overexposed,whitebox,grey"
+    how = ("--defense", "none", "--detector", "mine.py:Blind")
+    rows = run(*how, "--attack", attacks, fails=True)[::2]
     assert [(row["status"], row["ap"]) for row in rows] == [
         ("failed", None),
         ("unsupported", None),
         ("ok", 0),
     ]
-    assert "overexposed" in rows[0]["reason"]
+    assert "Overexposed" in rows[0]["reason"]
     assert len(list((tmp_path / "results").rglob("I1.record.json"))) == 1
 
 
@@ -113,3 +103,39 @@ def test_the_physical_threat_model_fits_its_own_patch_on_a_board_of_its_own(run,
     assert digital["patch_fingerprint"] != physical["patch_fingerprint"]
     board = patchbench("leaderboard").stdout
     assert (board.count("## sample"), board.count("physical")) == (2, 1)
+
+
+def test_a_dry_run_lists_each_step_once_and_computes_nothing(run, tmp_path):
+    grid = ("--defense", "none,m1", "--attack", "transfer,p1")
+    steps = run(*grid, "--retrain", "--dry-run")
+    names = [step["step"] for step in steps]
+    assert len(set(names)) == len(names)
+    assert names[0] == "Train M0"
+    assert sum("Inria-Patch run" in name for name in names) == 16
+    assert names.index("Fit Inria-Patch run 3 against M0") < names.index("Train M1")
+    assert all(step["seconds"] > 0 and not step["cached"] for step in steps)
+    assert not any((tmp_path / name).exists() for name in ("cache", "results"))
+    run("--defense", "none", "--attack", "transfer")
+    assert [step["cached"] for step in run(*grid, "--dry-run")] == [True] * 3 + [False] * 4
+
+
+def test_a_folder_with_no_labels_is_scored_against_the_detector(run, patchbench, tmp_path):
+    (tmp_path / "photos").mkdir()
+    for sample in drawn_scenes("mine", 2).samples:
+        sample.picture.open().save(tmp_path / "photos" / f"{sample.id[-2:]}.png")
+    grid = ("--suite", "mine.toml", "--defense", "none", "--attack", "clean")
+    (tmp_path / "mine.toml").write_text('extends = "sample"\n[data]\ni1 = "photos"\n')
+    assert 'labels = "detector"' in patchbench("run", *grid, fails=True).stderr
+    (tmp_path / "mine.toml").write_text(
+        (tmp_path / "mine.toml").read_text() + 'labels = "detector"'
+    )
+    assert run(*grid)[1]["ap"] == 100
+    assert "model-labelled" in patchbench("leaderboard").stdout
+
+
+def test_the_target_need_not_be_a_person(run, tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        'extends = "sample"\nthreat.target = "Dog"\ndata.rename.person = "dog"'
+    )
+    row = run("--suite", "mine.toml", "--defense", "none", "--attack", "whitebox")[1]
+    assert (row["protocol"]["settings"]["threat"]["target"], row["clean_ap"]) == ("dog", 0)

@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +11,7 @@ from pycocotools.cocoeval import COCOeval
 
 from benchmark.data.dataset import Annotation, Truth
 from benchmark.hashing import stream
-from benchmark.metrics import Detections, score_class
+from benchmark.metrics import Detections, mistaken_share, resampled_aps, score_class, seen_objects
 from benchmark.score_report import score_files
 from benchmark.settings import Scoring
 from tests.helpers import people
@@ -146,3 +147,34 @@ def test_published_detections_score_their_known_values(data_root, name, aps):
     assert [
         round(score_files(*files, "person", Scoring(ap_rule=rule)).ap, 2) for rule in RULES
     ] == list(aps)
+
+
+def test_each_resample_is_the_ap_of_the_images_that_it_draws():
+    rng, person = np.random.default_rng(0), (10, 10, 50, 90)
+    truths = [people(*[person] * (index % 4 > 0)) for index in range(12)]
+    found = [
+        Detections.of([((10 + 30 * (rng.random() < 0.3), 10, 50, 90), rng.random(), "person")])
+        for _ in truths
+    ]
+    drawn = stream("bootstrap").integers(12, size=12)
+    again = score_class([truths[i] for i in drawn], [found[i] for i in drawn], "person", Scoring())
+    assert resampled_aps(truths, found, "person", Scoring())[0] == pytest.approx(again.ap, abs=0.01)
+
+
+def test_a_decoy_is_mistaken_only_inside_a_sure_false_person():
+    person, decoy, around = (10, 10, 50, 90), (110, 30, 130, 50), (100, 10, 140, 90)
+    truth = Truth.of([Annotation("person", person), Annotation("patch", decoy)])
+    boxes = [
+        (around, 0.9, "person"),
+        (around, 0.2, "person"),
+        (around, 0.9, "patch"),
+        (person, 0.9, "person"),
+    ]
+    found = [Detections.of([box]) for box in boxes]
+    assert mistaken_share([truth] * 4, found, "patch", "person", Scoring()) == 25
+    assert seen_objects([truth] * 4, found, "person", Scoring()).tolist() == [
+        False,
+        False,
+        False,
+        True,
+    ]

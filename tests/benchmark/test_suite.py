@@ -41,7 +41,22 @@ def test_a_mistake_names_the_file_and_the_key(tmp_path, text, complaint):
     ("values", "specs"),
     [
         (("clean, noise", "clean"), ["clean", "noise"]),
-        (("all",), ["clean", "grey", "noise", "transfer", "whitebox", "p0", "p1"]),
+        (
+            ("all",),
+            [
+                "clean",
+                "grey",
+                "noise",
+                "transfer",
+                "whitebox",
+                "adaptive",
+                "decoy",
+                "search",
+                "p0",
+                "p1",
+            ],
+        ),
+        (("standard",), ["noise", "transfer", "whitebox", "adaptive", "decoy"]),
         (("patch:path=C:\\a b.png,b=2,grey",), ["patch:b=2,path=C:\\a b.png", "grey"]),
     ],
 )

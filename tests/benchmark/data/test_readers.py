@@ -8,7 +8,8 @@ from PIL import ExifTags, Image
 
 from benchmark.data.coco import read_detections
 from benchmark.data.files import ImageFile
-from benchmark.data.sources import open_source, read_path
+from benchmark.data.paths import read_path
+from benchmark.data.sources import open_source
 from benchmark.errors import UserError
 from tests.helpers import pascal_text
 

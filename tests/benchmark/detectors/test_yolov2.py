@@ -51,7 +51,12 @@ def test_a_new_class_changes_only_the_last_layer(m0, scene):
     before, after = m0.candidates(scene), grown.candidates(scene)
     assert (grown.classes, m0.classes) == ((*VOC_CLASSES, "patch"), VOC_CLASSES)
     torch.testing.assert_close(after.boxes, before.boxes)
-    torch.testing.assert_close(after.class_logits[..., :-1], before.class_logits)
+    torch.testing.assert_close(
+        after.class_log_probabilities[..., :-1].log_softmax(2),
+        before.class_log_probabilities,
+        atol=1e-4,
+        rtol=0,
+    )
 
 
 def test_m0_ships_in_half_precision_with_the_recipe_of_the_inria_suite():

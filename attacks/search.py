@@ -1,0 +1,74 @@
+"""A random search that uses final detections and no gradient, as a cross-check on the others.
+
+Like Square Attack (Andriushchenko et al., 2020), it repaints ever smaller squares in corner
+colours, and keeps each change that helps.
+"""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmark.checkpoint import Checkpoint
+from benchmark.context import Context
+from benchmark.contracts import Attack, Patches, Setup, Victim
+from benchmark.data.dataset import Dataset
+from benchmark.detectors.base import Detector
+from benchmark.evaluation import detect_all
+from benchmark.hashing import stream
+from benchmark.metrics import iou
+from benchmark.patches import load_patch, save_patch
+from benchmark.steps import Cost
+
+VERSION = 1
+_IMAGES = 8
+_STEPS_PER_TRY = 4  # So that a search takes about as long as a gradient attack.
+_SIDE = 16
+
+
+class Search(Attack):
+    version = VERSION
+
+    def cost(self, setup: Setup) -> Cost:
+        return Cost.of_scoring(_IMAGES * _tries(setup.context))
+
+    def fit(self, victim: Victim, context: Context) -> Patches:
+        key = context.fitting_key(victim.defended, f"search {VERSION}")
+        key["scoring"] = context.suite.scoring
+
+        def make(folder: Path) -> None:
+            save_patch(_search(victim.defended, context, folder), folder / "patch.png")
+
+        return Patches([load_patch(context.store.fetch("patches", key, make) / "patch.png")])
+
+
+def _tries(context: Context) -> int:
+    return math.ceil(context.suite.fitting.steps / _STEPS_PER_TRY)
+
+
+def _search(detector: Detector, context: Context, folder: Path) -> Tensor:
+    frozen, tries = detector.frozen(context.compute.exact), _tries(context)
+    images = context.i0.showing(context.suite.threat.target).pick(_IMAGES, "search")
+    best, lowest = torch.full((3, _SIDE, _SIDE), 0.5), torch.tensor(math.inf)
+    for number in Checkpoint(folder, {"best": best, "lowest": lowest}).steps(tries, "Searching"):
+        rng, tried = stream("search", context.seed, number), best.clone()
+        side = math.ceil(_SIDE / 2 * (1 - number / tries) ** 2)
+        top, left = rng.integers(0, _SIDE - side + 1, 2)
+        tried[:, top : top + side, left : left + side] = torch.tensor(rng.integers(0, 2, (3, 1, 1)))
+        if (loss := _visibility(frozen, images, tried, context)) <= lowest:
+            best.copy_(tried)
+            lowest.fill_(loss)
+    return best
+
+
+def _visibility(frozen: Detector, images: Dataset, patch: Tensor, context: Context) -> float:
+    """The sum, over people, of the score of the surest box that would count for each."""
+    target, total = context.suite.threat.target, 0.0
+    evaluation = detect_all(frozen, images, [patch], context, shown=False)
+    for truth, found in zip(evaluation.truths, evaluation.detections, strict=True):
+        found = found[found.labels == target]
+        counts = iou(truth.counted(target), found.boxes) >= context.suite.scoring.match_iou
+        total += np.max(counts * found.scores, axis=1, initial=0).sum()
+    return float(total)

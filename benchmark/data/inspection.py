@@ -1,0 +1,62 @@
+"""Check that a dataset's images are sound, and draw a few of them with their labels."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from benchmark.data.dataset import Dataset, Sample
+from benchmark.errors import UserError
+
+_COLUMNS, _ROWS, _TILE = 4, 2, 360
+_COUNTED, _IGNORED = "#00e676", "#ffab40"
+
+
+def inspected(dataset: Dataset) -> tuple[Dataset, list[Sample]]:
+    """The dataset with its images' faults among its problems, and the samples that have none."""
+    with ThreadPoolExecutor(4) as pool:
+        faults = list(pool.map(_fault, dataset.samples))
+    first: dict[str, Sample] = {}
+    problems = [*dataset.problems, *filter(None, faults)]
+    sound = [sample for sample, fault in zip(dataset.samples, faults, strict=True) if not fault]
+    for sample in sound:
+        if (twin := first.setdefault(sample.picture.fingerprint, sample)) is not sample:
+            problems.append(f"{sample.id} is the same photograph as {twin.id}.")
+    return replace(dataset, problems=problems), sound
+
+
+def draw_samples(samples: list[Sample], path: Path) -> None:
+    labelled = [sample for sample in samples if len(sample.truth.boxes)] or samples
+    shown = labelled[:: max(1, len(labelled) // (_COLUMNS * _ROWS))][: _COLUMNS * _ROWS]
+    rows = -(-len(shown) // _COLUMNS)
+    sheet = Image.new("RGB", (min(len(shown), _COLUMNS) * _TILE, rows * _TILE), "white")
+    for number, sample in enumerate(shown):
+        row, column = divmod(number, _COLUMNS)
+        sheet.paste(_tile(sample), (column * _TILE + 4, row * _TILE + 4))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sheet.save(path, "PNG")
+
+
+def _fault(sample: Sample) -> str | None:
+    try:
+        sample.open()
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def _tile(sample: Sample) -> Image.Image:
+    tile = ImageOps.contain(sample.open(), (_TILE - 8, _TILE - 8))
+    pen, font, scale = ImageDraw.Draw(tile), ImageFont.load_default(12), tile.width / sample.width
+
+    def tag(corner: tuple[float, float], text: str, colour: str) -> None:
+        pen.rectangle(pen.textbbox(corner, text, font), colour)
+        pen.text(corner, text, "black", font)
+
+    for label, box, ignore, _ in sample.truth.scaled(scale, scale).rows():
+        colour = _IGNORED if ignore else _COUNTED
+        pen.rectangle(box, outline=colour, width=2)
+        tag(box[:2], f"{label} (ignored)" if ignore else label, colour)
+    tag((2, tile.height - 16), sample.id, "white")
+    return tile

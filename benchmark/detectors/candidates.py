@@ -1,0 +1,60 @@
+"""Every box that a detector considers, before NMS, in one form for all families."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+_TINY = 1e-9
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Batch x N x 4, batch x N, and batch x N x classes.
+
+    A score is objectness x class probability. `evasion` is a defense's own measure of how much
+    the batch looks patched, which the adaptive attack lowers.
+    """
+
+    boxes: Tensor
+    objectness_logits: Tensor
+    class_log_probabilities: Tensor
+    evasion: Tensor | None = None
+
+    @classmethod
+    def from_scores(cls, boxes: Tensor, scores: Tensor) -> Self:
+        """For a detector that gives only each class's score, from 0 to 1."""
+        return cls.from_log_scores(boxes, (scores.float() + _TINY).log())
+
+    @classmethod
+    def from_log_scores(cls, boxes: Tensor, log_scores: Tensor) -> Self:
+        """The best class's score stands in for objectness."""
+        best = log_scores.amax(-1, keepdim=True)
+        return cls(boxes.float(), _logit(best[..., 0]), log_scores - best)
+
+    @classmethod
+    def from_softmax(cls, boxes: Tensor, logits: Tensor, kept: Tensor) -> Self:
+        """For a softmax in which every column but those `kept` means "no object"."""
+        logits = logits.float()
+        classes, rest = logits[..., kept], logits.index_fill(-1, kept, -torch.inf)
+        objectness = classes.logsumexp(-1) - rest.logsumexp(-1)
+        return cls(boxes.float(), objectness, classes.log_softmax(-1))
+
+    @property
+    def objectness(self) -> Tensor:
+        return self.objectness_logits.sigmoid()
+
+    @property
+    def class_probabilities(self) -> Tensor:
+        return self.class_log_probabilities.exp()
+
+    def score_logits(self, index: int) -> Tensor:
+        """One class's scores as logits, whose gradient does not vanish on a sure detection."""
+        return _logit(logsigmoid(self.objectness_logits) + self.class_log_probabilities[..., index])
+
+
+def _logit(log_probability: Tensor) -> Tensor:
+    below_one = log_probability.clamp(max=0) - _TINY
+    return below_one - torch.log(-torch.expm1(below_one))

@@ -1,0 +1,91 @@
+"""A detector that sees its images through a function."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmark.detectors.base import Detector, Differentiable, Split, differentiable
+from benchmark.detectors.candidates import Candidates
+from benchmark.errors import UserError
+from benchmark.metrics import Detections
+from benchmark.settings import Scoring
+
+Transform = Callable[[Tensor], Tensor]
+
+_ROUNDING_SLACK = 1e-3
+
+
+class Locality(NamedTuple):
+    """A promise that lets attacks transform crops and not whole images: no pixel affects one
+    more than `reach` away, and a crop that starts at a multiple of `block` is treated alike."""
+
+    reach: int
+    block: int = 1
+
+
+class Preprocessed(Differentiable):
+    """`name` is for messages. It is also the `identity`, so it must cover the settings."""
+
+    half_precision = True
+
+    def __init__(
+        self, inner: Detector, transform: Transform, name: str, locality: Locality | None = None
+    ) -> None:
+        super().__init__()
+        self.inner, self.classes = inner, inner.classes
+        self.transform, self.locality = transform, locality
+        self.name = self.identity = name
+
+    def view(self, images: Tensor) -> Tensor:
+        """What the inner detector is given."""
+        # The function gets a plain float32 tensor of its own, which it may change in place.
+        with torch.autocast(images.device.type, enabled=False):
+            seen: object = self.transform(images.clone(memory_format=torch.contiguous_format))
+        if isinstance(seen, np.ndarray):
+            seen = torch.from_numpy(np.ascontiguousarray(seen))
+        if not isinstance(seen, Tensor) or not seen.is_floating_point():
+            kind = seen.dtype if isinstance(seen, Tensor) else type(seen).__name__
+            raise UserError(f"The defense {self.name} must return float images, not {kind}.")
+        if seen.shape != images.shape:
+            raise UserError(
+                f"The defense {self.name} turned images of shape {tuple(images.shape)} into "
+                f"{tuple(seen.shape)}. It must keep the shape, or boxes would be misplaced."
+            )
+        low, high = map(float, seen.detach().aminmax())
+        if not -_ROUNDING_SLACK <= low <= high <= 1 + _ROUNDING_SLACK:
+            raise UserError(
+                f"The defense {self.name} gave values from {low:.3g} to {high:.3g}. "
+                "They must be numbers in [0, 1]: end with .clamp(0, 1)."
+            )
+        return seen.to(images.device, torch.float32, memory_format=torch.channels_last)
+
+    def detect(self, images: Tensor, scoring: Scoring) -> list[Detections]:
+        return self.inner.detect(self.view(images), scoring)
+
+    def candidates(self, images: Tensor) -> Candidates:
+        return differentiable(self.inner).candidates(self.view(images))
+
+    def wrapped(self) -> Detector:
+        return self.inner
+
+    def split(self) -> Split | None:
+        split = differentiable(self.inner).split()
+        if split is None or self.locality is None:
+            return None
+        early, (reach, block) = split.early, self.locality
+        return replace(
+            split,
+            early=lambda images: early(self.view(images)),
+            before=split.before + reach,
+            after=split.after + reach,
+            block=max(split.block, block),
+        )
+
+
+def straight_through(forward: Tensor, backward: Tensor) -> Tensor:
+    """The values of `forward`, with the gradient of `backward`."""
+    return forward.detach() + (backward - backward.detach())

@@ -1,0 +1,17 @@
+"""The warnings that a record can carry, and what each means."""
+
+MARGIN = 1.0  # Points of AP. A smaller difference raises no flag.
+
+ZERO_GRADIENT = "zero-gradient"
+NOT_CONVERGED = "not-converged"
+ABOVE_CLEAN = "above-clean"
+RANDOM = "random"
+NO_EFFECT = "no-effect"
+
+MEANINGS = {
+    ZERO_GRADIENT: "No gradient led through the defense, so the patch was fitted without it.",
+    NOT_CONVERGED: "The attack's loss was still falling, or it had too few steps to tell.",
+    ABOVE_CLEAN: "AP was higher with the patches than without. They may give the people away.",
+    RANDOM: "The defense is random. Its gradients and its AP are means over several draws.",
+    NO_EFFECT: "The defense had no effect: it found the same boxes as no defense.",
+}

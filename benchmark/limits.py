@@ -1,0 +1,27 @@
+"""The largest inputs that are read. Past these, a file is refused before it is decoded."""
+
+from pathlib import Path
+
+_MIB, _GIB = 1 << 20, 1 << 30
+
+IMAGE_PIXELS = 256_000_000
+SETTINGS_BYTES = _MIB  # A suite, a cfg, a data.yaml, a palette or a list of class names.
+LABEL_BYTES = 16 * _MIB  # One image's labels, or a record.
+DATASET_BYTES = _GIB  # A COCO file, a file of detections, or a list of images.
+DATASET_FILES = 5_000_000
+NESTING = 64
+CFG_LAYERS = 2000
+CFG_WEIGHTS = 500_000_000
+ARCHIVE_BYTES = 16 * _GIB
+ARCHIVE_FILES = 1_000_000
+
+
+def bounded(path: Path, limit: int) -> Path:
+    """Call it under `blaming`, which names the file."""
+    if (size := path.stat().st_size) > limit:
+        raise ValueError(f"it is {size / _MIB:,.1f} MiB, over the limit of {limit // _MIB:,} MiB")
+    return path
+
+
+def read_text(path: Path, limit: int) -> str:
+    return bounded(path, limit).read_text("utf-8-sig")

@@ -1,0 +1,49 @@
+"""From folders of records to a leaderboard in any format."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmark.progress import notice
+from benchmark.records import Record, read_records
+from leaderboard.boards import build_boards
+from leaderboard.comparison import PUBLISHED, published, published_beside
+from leaderboard.latex import render_latex
+from leaderboard.markdown import render_markdown
+from leaderboard.spreadsheet import render_csv
+from leaderboard.tables import board_section
+
+
+def gather(folders: Sequence[Path], with_published: bool | None) -> list[Record]:
+    """By default, the published rows join the boards that they belong on."""
+    if with_published:
+        return read_records(folders) + published()
+    own = read_records(folders or [Path("results")])
+    if with_published is False:
+        return own
+    beside = published_beside(own)
+    placed = {record.protocol.id for record in beside} | {r.protocol.id for r in own if r.rescored}
+    suites = {folder.name.rpartition("-")[0] for folder in PUBLISHED.iterdir()}
+    apart = (
+        r.protocol
+        for r in own
+        if r.protocol.id not in placed and not r.protocol.settings["reduced"]
+    )
+    for suite in sorted({protocol.suite for protocol in apart} & suites):
+        notice(
+            f"Some results on {suite} differ from the published ones in data or protocol. "
+            "To set them "
+            f"among the published defenses, run `patchbench verify --suite {suite}` with "
+            "the same options."
+        )
+    return own + beside
+
+
+def render(records: Sequence[Record], format_: str) -> str:
+    boards = build_boards(records)
+    if format_ == "html":
+        from leaderboard.page import render_html  # It alone needs matplotlib.
+
+        return render_html(boards)
+    if format_ == "csv":
+        return render_csv(boards)
+    return (render_latex if format_ == "latex" else render_markdown)(map(board_section, boards))

@@ -1,0 +1,75 @@
+"""Boards as one HTML page that needs no other file."""
+
+import base64
+import io
+from collections.abc import Iterable
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from PIL import Image
+
+from attacks import REQUIRED
+from benchmark.data.files import ImageFile
+from leaderboard.boards import Board, Row
+from leaderboard.comparison import interval
+from leaderboard.plots import draw_tradeoff
+from leaderboard.tables import Table, board_section, number, span
+
+_SHOWN = "whitebox", "adaptive"
+_PATCH_SIDE = 128
+
+
+def render_html(boards: Iterable[Board]) -> str:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages = [
+        {
+            "section": board_section(board),
+            "intervals": [_intervals(row) for row in board.rows],
+            "plot": _plot(board),
+            "patches": [patch for row in board.rows for patch in _patches(row)],
+        }
+        for board in boards
+    ]
+    template = environment.get_template("page.html.jinja")
+    return template.render(boards=pages, is_table=lambda part: isinstance(part, Table)) + "\n"
+
+
+def _intervals(row: Row) -> dict[str, str]:
+    """By the header of the column that each belongs under."""
+    runs = {name: record.resampled for name, record in row.attacks.items() if name in REQUIRED}
+    runs["clean"] = row.clean.clean_resampled
+    return {name: span(interval(run)) for name, run in runs.items() if run}
+
+
+def _plot(board: Board) -> str:
+    file = io.BytesIO()
+    draw_tradeoff(board).savefig(file, format="png", dpi=130, metadata={"Software": None})
+    return _data_address(file)
+
+
+def _patches(row: Row) -> list[dict[str, str]]:
+    shown = []
+    for attack, record in sorted(row.attacks.items()):
+        path = record.file.with_name("patch.png") if record.file else None
+        if (attack in _SHOWN or record is row.strongest) and path and path.is_file():
+            picture, file = ImageFile(path).open(), io.BytesIO()
+            picture.thumbnail((_PATCH_SIDE, _PATCH_SIDE), Image.Resampling.LANCZOS)
+            picture.save(file, "PNG")
+            shown.append(
+                {
+                    "defense": row.name,
+                    "caption": f"{attack}: {number(record.ap)}",
+                    "address": _data_address(file),
+                }
+            )
+    return shown
+
+
+def _data_address(png: io.BytesIO) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"

@@ -1,0 +1,59 @@
+"""Boards as one CSV table, with a row for each defense and a column for each figure."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+
+from attacks import REQUIRED
+from leaderboard.boards import Board, Row
+from leaderboard.comparison import interval
+
+_FORMULA_STARTS = "=", "+", "-", "@"
+
+
+def render_csv(boards: Iterable[Board]) -> str:
+    rows = [_row(board, row) for board in boards for row in board.rows]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    text = io.StringIO()
+    lines: list[Sequence[object]] = [
+        columns,
+        *([row.get(column) for column in columns] for row in rows),
+    ]
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, line) for line in lines)
+    return text.getvalue()
+
+
+def _row(board: Board, row: Row) -> dict[str, object]:
+    cells: dict[str, object] = {
+        "suite": board.protocol.suite,
+        "protocol": board.protocol.id,
+        "rank": row.rank,
+        "tied": row.tied,
+        "defense": row.name,
+        "unranked": row.unranked,
+        **_figure("lowest", row.lowest_ap, row.resampled.tolist()),
+        "hidden": row.hidden,
+        "decoy_rate": row.decoy_rate,
+        "latency_ms": row.latency_ms,
+        "flags": " ".join(row.flags),
+        **_figure("clean", row.clean.clean_ap, row.clean.clean_resampled),
+    }
+    for attack, once in (dict.fromkeys(REQUIRED, False) | board.other_attacks).items():
+        record, name = row.attacks.get(attack), attack + " (one patch per image)" * once
+        cells |= _figure(name, record.ap, record.resampled) if record else _figure(name, None, [])
+    return cells
+
+
+def _figure(name: str, ap: float | None, resampled: Sequence[float]) -> dict[str, float | None]:
+    low, high = interval(resampled) or (None, None)
+    return {f"{name}_ap": ap, f"{name}_low": low, f"{name}_high": high}
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return round(value, 2)
+    if isinstance(value, str):
+        text = " ".join(value.split())
+        # A leading apostrophe is how spreadsheets are told that a cell is text.
+        return "'" * text.startswith(_FORMULA_STARTS) + text
+    return value

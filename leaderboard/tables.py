@@ -1,0 +1,147 @@
+"""What a board says, as plain text in tables. Each format then only has to write it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from attacks import REQUIRED
+from benchmark.records import Protocol, Record
+from benchmark.settings import THREATS
+from benchmark.specs import Spec
+from leaderboard.boards import Board, Row
+from leaderboard.comparison import FLAGS, interval
+
+DRAWN_NOTE = (
+    "These scenes are drawn by code, so the figures say nothing about real people. "
+    "For photographs: `patchbench data fetch pennfudan`, then "
+    "`patchbench run --suite pennfudan --defense none,adyolo --attack whitebox`."
+)
+_RULES = {"voc": "VOC all-point", "voc07": "VOC07 11-point", "coco": "COCO 101-point"}
+_LEGEND = (
+    "Lowest AP is the lowest under any patch on every target, with a 95% bootstrap interval over "
+    "images. Ranks marked = cannot be told apart by a paired test. Hidden is the largest share (%) "
+    "of the targets found clean that an attack hid. Decoy is the share of images in which a lone "
+    "patch was taken for one."
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `text_columns` are names, and the rest are figures."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+
+
+@dataclass(frozen=True)
+class Section:
+    """`parts` are paragraphs and tables, in order."""
+
+    title: str
+    parts: Sequence[str | Table]
+
+
+def board_section(board: Board) -> Section:
+    headers = [
+        "Rank",
+        "Defense",
+        "Lowest AP",
+        "95% interval",
+        "clean",
+        *REQUIRED,
+        "Hidden",
+        "Decoy",
+        "Latency (ms)",
+    ]
+    main = Table(headers, [_main_row(row) for row in board.rows], text_columns=2)
+    parts: list[str | Table] = [describe_protocol(board.protocol), main, _LEGEND]
+    if others := board.other_attacks:
+        names = [f"{name} (one patch per image)" if once else name for name, once in others.items()]
+        met = [row for row in board.rows if others.keys() & row.attacks.keys()]
+        rows = [[row.name, *(_ap(row.attacks.get(name)) for name in others)] for row in met]
+        note = " One patch per image is another threat model, and never counts." * any(
+            others.values()
+        )
+        parts += [
+            f"Other attacks. They can lower a row, and no row needs them.{note}",
+            Table(["Defense", *names], rows),
+        ]
+    if notes := [[row.name, note] for row in board.rows if (note := _notes(row))]:
+        parts.append(Table(["Defense", "Notes and flags"], notes, text_columns=2))
+        parts += explain_flags(flag for row in board.rows for flag in row.flags)
+    if board.protocol.data["I1"].drawn:
+        parts.append(DRAWN_NOTE.replace("`", ""))
+    return Section(f"{board.protocol.suite} ({board.protocol.id[:8]})", parts)
+
+
+def explain_flags(flags: Iterable[str]) -> list[str]:
+    return [f"{flag}: {FLAGS[flag]}" for flag in sorted(FLAGS.keys() & flags)]
+
+
+def describe_protocol(protocol: Protocol, detector: str = "", scale: str = "") -> str:
+    """`detector` and `scale` replace the protocol's own, for a table that varies them."""
+    threat, scoring, fitting = (
+        protocol.settings[part] for part in ("threat", "scoring", "fitting")
+    )
+    seen, unseen = protocol.data["I0"], protocol.data["I1"]
+    effects = [effect for effect in THREATS["physical"] if threat[effect]]
+    physical = f" (physical: {', '.join(effects)})" if effects else ""
+    labels = (
+        " It is model-labelled: the truth is the detector's own clean output."
+        * unseen.model_labelled
+    )
+    return (
+        f"AP (%) for {threat['target']} at IoU {scoring['match_iou']}, by the "
+        f"{_RULES[scoring['ap_rule']]} rule, on {unseen.images} images of {unseen.name} "
+        f"(copy {unseen.fingerprint[:8]}).{labels} "
+        f"Detector: {detector or short_name(protocol.detector)} at {scoring['image_size']} px. "
+        f"Patches: scale {scale or threat['scale']}{physical}, fitted for "
+        f"{fitting['steps']} steps on "
+        f"{seen.images} images of {seen.name}."
+    )
+
+
+def short_name(detector: str) -> str:
+    """A detector by its network, without the folders that its files lie in."""
+    spec = Spec.parse(detector.removesuffix(", trained by the suite"))
+    options = dict(spec.options)
+    named = options.get("name") or options.get("weights")
+    name = PurePath(spec.name).name + (f" {PurePath(named).name}" if named else "")
+    return name + ", trained by the suite" * detector.endswith(", trained by the suite")
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def span(bounds: tuple[float, float] | None) -> str:
+    return f"{bounds[0]:.1f} to {bounds[1]:.1f}" if bounds else "-"
+
+
+def _main_row(row: Row) -> list[str]:
+    rank = f"{row.rank}{'=' * row.tied}" if row.rank else "-"
+    figures = [number(row.lowest_ap), span(interval(row.resampled)), number(row.clean.clean_ap)]
+    required = (_ap(row.attacks.get(name)) for name in REQUIRED)
+    return [
+        rank,
+        row.name,
+        *figures,
+        *required,
+        *map(number, (row.hidden, row.decoy_rate, row.latency_ms)),
+    ]
+
+
+def _ap(record: Record | None) -> str:
+    if record and record.ap_draws:
+        return f"{number(record.ap)} ({span((min(record.ap_draws), max(record.ap_draws)))})"
+    return number(record.ap if record else None)
+
+
+def _notes(row: Row) -> str:
+    notes = [f"Not ranked: {row.unranked}"] if row.unranked else []
+    if any(record.rescored for record in row.attacks.values() if record.attack in REQUIRED):
+        notes.append("published patches, scored again")
+    return "; ".join(
+        notes + [f"{flag} ({', '.join(attacks)})" for flag, attacks in row.flags.items()]
+    )

@@ -1,0 +1,119 @@
+"""Each defense does what it claims, against the published patch that was fitted without it."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import cosine_similarity
+
+from attacks.thys import OBJECTIVES
+from benchmark.data.frames import stack
+from benchmark.data.scenes import drawn_scenes
+from benchmark.evaluation import attacked_frames, evaluate
+from benchmark.fitting import PatchFitter
+from benchmark.metrics import Detections
+from benchmark.patches import load_patch
+from benchmark.settings import Scoring
+from defenses.art import Jpeg, Smoothing, Squeezing
+from defenses.lgs import LGS
+from defenses.objectseeker import ObjectSeeker, merge
+from defenses.sac import SAC
+from defenses.sac.completion import completed
+from leaderboard.comparison import PUBLISHED
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def patch():
+    return load_patch(next(PUBLISHED.glob("inria-*/none-whitebox-*/patch.png")))
+
+
+@pytest.fixture
+def scenes(make_context, patch):
+    """Clean images, patched ones, and where they differ."""
+    context = make_context()
+    clean, patched = (
+        stack(attacked_frames(context.i0.samples[:4], worn, context), CPU) for worn in ([], [patch])
+    )
+    return clean, patched, (clean != patched).any(1, keepdim=True)
+
+
+def test_lgs_follows_its_formula():
+    image = torch.full((1, 3, 45, 65), 0.8)
+    image[..., :15, :15:2] = 0.4  # Busy stripes,
+    image[..., 40:, 50:] = 0.7  # and a lone faint edge.
+    smoothed = LGS().smooth(image)
+    assert (smoothed[..., :14, :14] == 0).all()
+    assert smoothed[..., 26:, :].equal(image[..., 26:, :])
+
+
+def test_lgs_darkens_the_patch_far_more_than_the_rest(scenes):
+    _, patched, covered = scenes
+    lost = (patched - LGS().smooth(patched)).mean(1, keepdim=True)
+    assert lost[covered].mean() > 10 * lost[~covered].mean()
+
+
+def test_sac_masks_the_patch_and_little_else(m0, make_context, scenes):
+    (clean, patched, covered), defended = scenes, SAC().build(m0, make_context())
+    with torch.no_grad():
+        mask = defended.mask(patched)[0]
+        assert defended.mask(clean)[0].mean() < 0.005
+        assert defended.candidates(patched).evasion > 10 * defended.candidates(clean).evasion
+    assert mask[covered].mean() > 0.9
+    assert mask[~covered].mean() < 0.05
+
+
+def test_shape_completion_fills_in_each_of_several_squares():
+    square = np.zeros((96, 96), dtype=bool)
+    square[4:20, 4:20] = square[50:82, 40:72] = True
+    holed = square & (np.random.default_rng(0).random(square.shape) > 0.25)
+    assert completed(holed)[square].all()
+    assert completed(holed).sum() < 1.8 * square.sum()
+    assert not completed(np.zeros_like(square)).any()
+
+
+def test_objectseeker_prunes_explained_boxes_and_unites_the_rest():
+    plain = Detections.of([((0, 0, 40, 80), 0.9, "person"), ((100, 0, 140, 80), 0.1, "person")])
+    masked = Detections.of(
+        [
+            ((0, 0, 40, 40), 0.8, "person"),
+            ((100, 0, 140, 60), 0.7, "person"),
+            ((100, 20, 140, 62), 0.6, "person"),
+        ]
+    )
+    assert merge(plain, masked, Scoring()).rows() == [
+        ((0, 0, 40, 80), 0.9, "person"),
+        ((100, 0, 140, 62), 0.7, "person"),
+    ]
+
+
+@pytest.mark.parametrize("defense", [SAC(), ObjectSeeker()], ids=["sac", "objectseeker"])
+def test_it_finds_people_that_the_patch_hid(m0, make_context, patch, defense):
+    context = make_context(drawn_scenes("drawn:test", 8))
+    before, after = (
+        evaluate(detector, context.i0, [patch], context).score("person", context.suite.scoring)
+        for detector in (m0, defense.build(m0, context))
+    )
+    assert after.recall > before.recall
+
+
+@pytest.mark.parametrize(
+    "defense", [Jpeg(), Smoothing(), Squeezing()], ids=["jpeg", "smoothing", "squeezing"]
+)
+def test_transforming_crops_gives_the_whole_images_gradient(m0, make_context, scenes, defense):
+    context, gradients = make_context(), []
+    local, whole = (defense.build(m0, context) for _ in range(2))
+    whole.locality = None
+    for detector in (local, whole):
+        fitter = PatchFitter(
+            detector,
+            OBJECTIVES["person"],
+            context.i0,
+            context.suite,
+            context.compute.exact,
+            context.frames,
+            (0, 1),
+        )
+        gradients += torch.autograd.grad(fitter.objective(0), fitter.pixels)
+    assert cosine_similarity(*(gradient.flatten() for gradient in gradients), dim=0) > 0.999
+    assert not local.view(scenes[1]).equal(scenes[1])
