@@ -1,11 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+CLI := "$(CURDIR)/$(BIN)/python" "$(CURDIR)/cli.py"
+DEFENSES := all
+BRIEF := --attack whitebox:objective=person --steps 400
+FASTEST := darknet:cfg=darknet/yolo-fastest-1.1.cfg,weights=darknet/yolo-fastest-1.1.weights,names=darknet/coco.names
 
-.PHONY: demo test lint bench publish
+.PHONY: demo test lint bench boards publish publish-paper publish-inria publish-pennfudan
+.PHONY: publish-sweep publish-detectors
 
 demo: $(READY)
-	$(BIN)/python cli.py run --defense adyolo --attack whitebox
+	$(CLI) run --defense adyolo --attack whitebox
 
 test: $(READY)
 	$(BIN)/python -m pytest $(ARGS)
@@ -19,9 +24,32 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m pytest tests/speed --benchmark-quiet $(ARGS)
 
-publish: $(READY)
-	$(BIN)/python cli.py reproduce --suite inria --no-photos --out leaderboard/results
-	$(BIN)/python cli.py leaderboard leaderboard/results --out leaderboard/results/README.md
+# The rest needs PATCHBENCH_DATA, with Yolo-Fastest's files in its darknet/ folder. Each resumes.
+publish: publish-paper publish-inria publish-pennfudan publish-sweep publish-detectors
+	$(MAKE) boards
+
+publish-paper: $(READY)
+	$(CLI) reproduce --suite inria --no-photos --out leaderboard/results
+
+publish-inria publish-pennfudan: publish-%: $(READY)
+	$(CLI) run --suite $* --defense $(DEFENSES) --attack standard --out leaderboard/results
+
+publish-sweep: $(READY)
+	$(CLI) sweep --suite pennfudan --defense none,adyolo $(BRIEF) \
+		--scale 0.1 --scale 0.15 --scale 0.2 --scale 0.3 --out leaderboard/sweep
+
+# From the data's folder, so that records name no path of this machine.
+publish-detectors: $(READY)
+	cd "$$PATCHBENCH_DATA" && $(CLI) matrix --suite pennfudan $(BRIEF) \
+		yolov2 hf:name=facebook/detr-resnet-50 $(FASTEST) --out "$(CURDIR)/leaderboard/matrix"
+	cd "$$PATCHBENCH_DATA" && $(CLI) run --suite "$(CURDIR)/examples/yolo-fastest.toml" \
+		--detector $(FASTEST) --defense none,adyolo --attack standard \
+		--out "$(CURDIR)/leaderboard/yolo-fastest"
+
+boards: $(READY)
+	for board in leaderboard/results leaderboard/yolo-fastest; do \
+		$(CLI) leaderboard $$board --no-published --out $$board/README.md; \
+	done
 
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,7 +1,9 @@
 """The command line: parse, call, print. Imports are lazy, so that `--help` is instant."""
 
 import json
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +40,17 @@ def _together(*options: Decorator) -> Decorator:
     return decorate
 
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else.")
+def _reserve_stdout(context: click.Context, _: object, as_json: bool) -> bool:
+    """Plugins and libraries print too. All but the JSON goes to stderr."""
+    if as_json:
+        context.meta["stdout"] = sys.stdout
+        context.with_resource(redirect_stdout(sys.stderr))
+    return as_json
+
+
+_json_option = click.option(
+    "--json", "as_json", is_flag=True, callback=_reserve_stdout, help="Print JSON and nothing else."
+)
 _threshold_option = click.option(
     "--threshold",
     type=click.FloatRange(0, 1),
@@ -135,7 +147,7 @@ def _workbench(**options: Any) -> "Workbench":
 
 
 def _echo_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=1))
+    click.echo(json.dumps(value, indent=1), click.get_current_context().meta["stdout"])
 
 
 class _Commands(click.Group):
@@ -184,7 +196,7 @@ def run(
     report = run_cells(job, cells, out)
     if as_json:
         _echo_json(report.rows())
-    click.echo(summarise_run(report), err=as_json)
+    click.echo(summarise_run(report))
     report.raise_problems()
 
 
@@ -229,7 +241,6 @@ def verify(defense: tuple[str, ...], out: Path, as_json: bool, **options: Any) -
         _echo_json(report.rows())
     click.echo(
         f"{plain(table)}\n\n`patchbench leaderboard {out}` ranks these with your own runs.",
-        err=as_json,
     )
     report.raise_problems()
 
@@ -404,7 +415,7 @@ def score(
         )
         found = bench.evaluate(bench.defended(spec), dataset)
         report = score_classes(found.truths, found.detections, label, scoring)
-    click.echo(report.model_dump_json(indent=1) if as_json else summarise_scores(report))
+    _echo_json(report.model_dump()) if as_json else click.echo(summarise_scores(report))
 
 
 @main.command()
@@ -486,7 +497,7 @@ def inspect(path: Path, out: Path | None, as_json: bool) -> None:
     _echo_json(dataset.as_json()) if as_json else click.echo(summarise_dataset(dataset))
     if sound and (out := out or (None if as_json else Path("results/inspect.png"))):
         draw_samples(sound, out)
-        click.echo(f"Drew some of it in {out}", err=as_json)
+        click.echo(f"Drew some of it in {out}")
 
 
 @data.command("export")

@@ -6,6 +6,7 @@ steps through the store, so a task that is run again resumes from its checkpoint
 
 import logging
 import os
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
@@ -30,6 +31,7 @@ from benchmark.specs import Spec
 from benchmark.store import Store
 
 _RETRIES = 3
+_CONNECT_SECONDS = 10
 _PRODUCT = Path(__file__).resolve().parent.parent
 
 _built: dict[str, Graph] = {}
@@ -107,8 +109,11 @@ def _work(order: _Order, name: str) -> Failure | None:
 
 @contextmanager
 def _connected(address: str) -> Iterator[None]:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    private: dict[str, Any] = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    host, _, port = address.rpartition(":")
+    if address not in {"local", "auto"}:  # Ray itself would go on trying for many minutes.
+        with blaming(f"--ray {address} is not the HOST:PORT of a running cluster", OverflowError):
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    private: dict[str, Any] = {"include_dashboard": False}
     # Workers import from the working folder first, where a user's `defenses` would hide ours.
     with blaming(f"--ray {address}", RuntimeError), chdir(_PRODUCT):
         ray.init(address, logging_level=logging.ERROR, **(private if address == "local" else {}))

@@ -1,5 +1,6 @@
 """The grid of defenses against attacks. A finished cell is served without importing torch."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ def _compute(
 ) -> Iterator[tuple[Cell, Failure | None]]:
     job.splits.check()  # A missing dataset should not wait for torch to load.
     if job.ray:
-        require("ray", "ray")
+        _prepare_ray(job.ray)
     from benchmark.graph import Graph, run_here
 
     graph = Graph(job, keys)
@@ -76,6 +77,14 @@ def _compute(
     for name, failure in run_on_ray(graph, job.ray) if job.ray else run_here(graph):
         if name in cells:
             yield cells[name], failure
+
+
+def _prepare_ray(address: str) -> None:
+    """Ray reads these as it is imported."""
+    require("ray", "ray")
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == "local":  # Listen on loopback alone, since whoever can connect can run code.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 
 def _publish(artifact: Path, out: Path, cached: bool) -> CellResult:

@@ -10,7 +10,13 @@ from contextlib import contextmanager
 
 from tests.helpers import ROOT
 
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(ROOT)}
+# The long name keeps Ray from turning 127.0.0.1 into the machine's outward address.
+ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "PYTHONPATH": str(ROOT),
+}
 # Checkpoints at every step, so that a kill can land in the middle of one.
 EAGER = "import benchmark.checkpoint as c, cli; c.SAVE_EVERY_SECONDS = 0; cli.main()"
 SMALL_SUITE = """
@@ -24,7 +30,7 @@ defense_training = { batch = 2, stages = [{ size = 96, steps = 6 }] }
 
 
 def start(folder, *arguments, eager=False):
-    program = ["-c", EAGER] if eager else [ROOT / "cli.py"]
+    program = ["-P", "-c", EAGER] if eager else [ROOT / "cli.py"]
     return subprocess.Popen(
         [sys.executable, *program, *map(str, arguments)],
         cwd=folder,
@@ -36,7 +42,7 @@ def start(folder, *arguments, eager=False):
 
 
 def figures(process):
-    output, log = process.communicate()
+    output, log = process.communicate(timeout=300)
     assert process.returncode == 0, log
     fields = (
         "defense",
@@ -64,10 +70,10 @@ def kill_after(process, seconds, number):
 @contextmanager
 def two_nodes():
     """The address of a cluster on loopback, with a core on each node."""
-    from ray.cluster_utils import Cluster
-
     before = dict(os.environ)
     os.environ.update(ONE_THREAD)
+    from ray.cluster_utils import Cluster
+
     cluster = Cluster()
     try:
         node = {

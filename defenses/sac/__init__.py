@@ -75,7 +75,7 @@ def _trained(detector: Detector, context: Context) -> Segmenter:
 class Masked(Differentiable):
     half_precision = True
     has_surrogate = True
-    identity = "sac 1"
+    identity = "sac, closest square"
 
     def __init__(self, inner: Detector, segmenter: Segmenter) -> None:
         super().__init__()

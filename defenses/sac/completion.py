@@ -1,39 +1,38 @@
-"""Shape completion: cover a mask with every square that is close to it."""
+"""Shape completion: cover each cluster of marks with the square that is closest to it.
+
+The authors know their patches' few sizes, and keep every such square within a Hamming distance.
+Ours come in any size and are turned, where that would black out twice the patch.
+"""
+
+import math
 
 import numpy as np
 from scipy import ndimage
 
-_SIDES = (8, 12, 16, 24, 32, 48, 64)  # In the segmenter's pixels.
-_AGREEMENT, _DECAY, _TRIES = 0.9, 0.7, 15
-_GAP = 5
+_GAP = 5  # Marks this close belong to one patch.
+_SIDES_TRIED = 12
 
 
 def completed(mask: np.ndarray) -> np.ndarray:
-    """The mask and its squares. Each cluster of marks is taken for a patch of its own."""
+    """The mask and its squares."""
     clusters, _ = ndimage.label(ndimage.maximum_filter(mask, _GAP))
-    result, margin = mask.copy(), max(_SIDES)
-    for number, (rows, columns) in enumerate(ndimage.find_objects(clusters), 1):
-        # A square that is mostly outside its cluster never comes close, so only this is searched.
-        reach = min(margin, max(rows.stop - rows.start, columns.stop - columns.start, _SIDES[0]))
-        near = tuple(slice(max(0, s.start - reach), s.stop + reach) for s in (rows, columns))
-        result[near] |= _squares(mask[near] & (clusters[near] == number))
+    result = mask.copy()
+    for number, near in enumerate(ndimage.find_objects(clusters), 1):
+        result[near][_closest_square(mask[near] & (clusters[near] == number))] = True
     return result
 
 
-def _squares(mask: np.ndarray) -> np.ndarray:
-    """All squares within a Hamming distance of the mask, which is widened until there is one."""
+def _closest_square(mask: np.ndarray) -> tuple[slice, slice]:
     sums = np.pad(mask.cumsum(0).cumsum(1), ((1, 0), (1, 0)))
-    agreements = {}
-    for side in (side for side in _SIDES if side <= min(mask.shape)):
+    largest = min(mask.shape)
+    smallest = min(largest, math.ceil(math.sqrt(sums[-1, -1]) / 2))
+    closest = []
+    for side in np.linspace(smallest, largest, _SIDES_TRIED).round().astype(int).tolist():
         inside = (
             sums[side:, side:] + sums[:-side, :-side] - sums[side:, :-side] - sums[:-side, side:]
         )
-        distance = (side**2 - inside) + (sums[-1, -1] - inside)
-        agreements[side] = 1 - distance / side**2
-    best = max((agreement.max() for agreement in agreements.values()), default=0)
-    bars = (_AGREEMENT * _DECAY**attempt for attempt in range(_TRIES))
-    bar, covered = next((bar for bar in bars if best > bar), np.inf), np.zeros_like(mask)
-    for side, agreement in agreements.items():
-        for top, left in np.argwhere(agreement > bar).tolist():
-            covered[top : top + side, left : left + side] = True
-    return covered
+        top, left = np.unravel_index(inside.argmax(), inside.shape)
+        distance = (side**2 - inside[top, left]) + (sums[-1, -1] - inside[top, left])
+        closest.append((distance / side**2, top, left, side))
+    _, top, left, side = min(closest)
+    return slice(top, top + side), slice(left, left + side)

@@ -12,7 +12,7 @@ from benchmark.specs import Spec
 from tests.helpers import ROOT
 
 EXAMPLES = ROOT / "examples"
-DIM = "def dim(images, level=0.5):\n    return images * level\n"
+DIM = "def dim(images, level=0.5):\n    print(level)\n    return images * level\n"
 
 
 @pytest.fixture
@@ -198,4 +198,4 @@ def test_the_api_works_beside_a_users_own_attacks_and_defenses(tmp_path):
         text=True,
         check=True,
     )
-    assert list(map(float, done.stdout.splitlines()[2].split()[-2:])) == [0, 0]
+    assert list(map(float, done.stdout.splitlines()[-2].split()[-2:])) == [0, 0]

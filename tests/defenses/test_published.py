@@ -7,10 +7,10 @@ from torch.nn.functional import cosine_similarity
 
 from attacks.thys import OBJECTIVES
 from benchmark.data.frames import stack
-from benchmark.data.scenes import drawn_scenes
+from benchmark.data.sources import open_source
 from benchmark.evaluation import attacked_frames, evaluate
 from benchmark.fitting import PatchFitter
-from benchmark.metrics import Detections
+from benchmark.metrics import Detections, share_inside
 from benchmark.patches import load_patch
 from benchmark.settings import Scoring
 from defenses.art import Jpeg, Smoothing, Squeezing
@@ -87,14 +87,24 @@ def test_objectseeker_prunes_explained_boxes_and_unites_the_rest():
     ]
 
 
-@pytest.mark.parametrize("defense", [SAC(), ObjectSeeker()], ids=["sac", "objectseeker"])
-def test_it_finds_people_that_the_patch_hid(m0, make_context, patch, defense):
-    context = make_context(drawn_scenes("drawn:test", 8))
-    before, after = (
-        evaluate(detector, context.i0, [patch], context).score("person", context.suite.scoring)
-        for detector in (m0, defense.build(m0, context))
-    )
-    assert after.recall > before.recall
+@pytest.mark.parametrize(
+    ("defense", "gain"), [(SAC(), 0.3), (ObjectSeeker(), 0.1)], ids=["sac", "seeker"]
+)
+def test_it_finds_people_that_the_patch_hid(m0, make_context, patch, data_root, defense, gain):
+    """By ObjectSeeker's own measure: some sure box lies mostly on the person."""
+    context, shares = make_context(open_source("pennfudan:penn", data_root).pick(8, "test")), []
+    for detector in (m0, defense.build(m0, context)):
+        result = evaluate(detector, context.i0, [patch], context)
+        touched = [
+            share_inside(
+                found[(found.labels == "person") & (found.scores >= 0.5)].boxes,
+                truth.counted("person"),
+            )
+            > 0.5
+            for truth, found in zip(result.truths, result.detections, strict=True)
+        ]
+        shares.append(np.concatenate([each.any(axis=0) for each in touched]).mean())
+    assert shares[1] > shares[0] + gain
 
 
 @pytest.mark.parametrize(
