@@ -1,5 +1,6 @@
 """The dataset contract."""
 
+import unicodedata
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -169,5 +170,5 @@ class Dataset:
 
 def class_name(label: str) -> str:
     """One spelling per class, since classes match by name."""
-    name = label.strip().lower()
+    name = " ".join(unicodedata.normalize("NFKC", label).lower().split())
     return "person" if name.startswith("pasperson") else name

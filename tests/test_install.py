@@ -1,0 +1,42 @@
+"""The wheel, installed on its own and used from a folder with packages of the same names."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from tests.helpers import ROOT
+
+PLUGIN = """
+import benchmark
+from defenses.tools import LEVEL
+
+def dim(images):
+    assert "site" in benchmark.__file__
+    return images * LEVEL
+"""
+
+
+def test_the_wheel_holds_all_that_a_stranger_needs(tmp_path):
+    source, site, work = (tmp_path / name for name in ("source", "site", "work"))
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    subprocess.run([*pip, "--no-build-isolation", "--target", site, source], check=True)
+    for name in ("attacks", "defenses"):
+        (work / name).mkdir(parents=True)
+        (work / name / "__init__.py").write_text("")
+    (work / "defenses" / "tools.py").write_text("LEVEL = 0.9")
+    (work / "defenses" / "dim.py").write_text(PLUGIN)
+
+    def patchbench(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(site), "PATCHBENCH_CACHE": "cache"}
+        command = [sys.executable, site / "bin" / "patchbench", *arguments]
+        done = subprocess.run(command, cwd=work, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    patchbench(
+        "run", "--defense", "dim+sac+adyolo", "--attack", "whitebox", "--limit=1", "--steps=1"
+    )
+    page = patchbench("leaderboard", "results", "--published", "--format", "html")
+    assert all(text in page for text in ("dim+sac+adyolo", "inria:test", "adaptive: "))
