@@ -13,7 +13,7 @@ demo: $(READY)
 	$(CLI) run --defense adyolo --attack whitebox
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -p no:benchmark $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

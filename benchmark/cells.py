@@ -14,18 +14,15 @@ from benchmark.evaluation import Evaluation, evaluate
 from benchmark.flags import ABOVE_CLEAN, MARGIN, NO_EFFECT, NOT_CONVERGED, RANDOM, ZERO_GRADIENT
 from benchmark.hashing import digest
 from benchmark.job import Cell, libraries
-from benchmark.latency import detection_seconds
 from benchmark.metrics import mistaken_share, resampled_aps, seen_objects
 from benchmark.patches import load_patch, patch_fingerprint, save_patch
 from benchmark.pictures import draw_gallery, draw_loss_curve, draw_sheet
 from benchmark.placement import PATCH_CLASS
 from benchmark.plugins import make_attack
 from benchmark.printing import threat_key
-from benchmark.randomness import DRAWS, is_random
 from benchmark.records import SUFFIX, DataUsed, Protocol, Record, SplitName, read_record
 from benchmark.workbench import Workbench
 
-_LATENCY_REPEATS = 5
 _GLANCE = 2
 
 
@@ -33,7 +30,7 @@ class CellRun:
     def __init__(self, bench: Workbench, cell: Cell) -> None:
         self._bench, self._cell = bench, cell
         self._scoring, self._target = bench.suite.scoring, bench.suite.threat.target
-        self._defended = defended = bench.defended(cell.defense)
+        self._defended = bench.defended(cell.defense)
         if cell.earlier:
             record, patch = (
                 read_record(cell.earlier),
@@ -45,12 +42,8 @@ class CellRun:
             )
         else:
             self._version = make_attack(bench.job.attacks, cell.attack).version
-            self._made = bench.attack(defended, cell.attack)
-        exact, image = bench.compute.exact, bench.first_image()
-        self._draws = DRAWS if is_random(defended.frozen(exact), image, self._scoring) else 1
-        (self._latency,) = detection_seconds(
-            [defended], image, self._scoring, exact, _LATENCY_REPEATS
-        )
+            self._made = bench.attack(self._defended, cell.attack)
+        self._draws, self._latency = bench.traits(cell.defense)
 
     def write(self, folder: Path) -> None:
         """The cell's records and pictures."""

@@ -66,11 +66,11 @@ def _reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or shorten(str(error) or type(error).__name__, 400)
 
 
-def require(module: str, extra: str) -> None:
-    if find_spec(module) is None:
+def require(extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
         raise UserError(
-            f"This needs {module}, which is not installed. "
-            f"In patchbench's folder, run: pip install '.[{extra}]'"
+            f"This needs the {extra} extra. Run: pip install {' '.join(modules)} "
+            f"(or pip install '.[{extra}]' in a checkout)"
         )
 
 

@@ -20,11 +20,15 @@ from benchmark.detectors.yolov2 import YOLOv2
 from benchmark.errors import UserError
 from benchmark.evaluation import Evaluation, evaluate, evaluation_key
 from benchmark.job import Job
+from benchmark.latency import detection_seconds
 from benchmark.patches import accepted
 from benchmark.plugins import make_attack, make_defense, make_detector
+from benchmark.randomness import DRAWS, is_random
 from benchmark.settings import Siting
 from benchmark.specs import Spec
 from benchmark.store import NotStoredError
+
+_LATENCY_REPEATS = 5
 
 
 class Workbench:
@@ -35,6 +39,7 @@ class Workbench:
             self.splits = replace(job.splits, label=self._labelled)
         self._frames = Frames()
         self._last_built: dict[Spec, Detector] = {}
+        self._traits: dict[Spec, tuple[int, float]] = {}
 
     @cached_property
     def context(self) -> Context:
@@ -70,6 +75,19 @@ class Workbench:
             built = make_defense(self.job.defenses, defense).build(self.detector, self.context)
             self._last_built = {defense: built}
         return self._last_built[defense]
+
+    def traits(self, defense: Spec) -> tuple[int, float]:
+        """How many draws a score of it needs, and the seconds that it takes for an image."""
+        if defense not in self._traits:
+            defended, exact, scoring = (
+                self.defended(defense),
+                self.compute.exact,
+                self.suite.scoring,
+            )
+            random = is_random(defended.frozen(exact), image := self.first_image(), scoring)
+            (seconds,) = detection_seconds([defended], image, scoring, exact, _LATENCY_REPEATS)
+            self._traits[defense] = DRAWS if random else 1, seconds
+        return self._traits[defense]
 
     def attack(self, defended: Detector, attack: Spec) -> Patches:
         victim = Victim(self.detector, defended)

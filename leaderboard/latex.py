@@ -1,9 +1,10 @@
-"""Sections as LaTeX floats. They need the booktabs and adjustbox packages."""
+"""Sections as LaTeX floats. They need the booktabs and graphicx packages."""
 
 from collections.abc import Iterable
 
 from leaderboard.tables import Section, Table
 
+_SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 _ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {
@@ -21,7 +22,7 @@ _ESCAPES = str.maketrans(
 
 
 def render_latex(sections: Iterable[Section]) -> str:
-    return "\n\n".join([r"% Needs \usepackage{booktabs,adjustbox}", *map(_float, sections)]) + "\n"
+    return "\n\n".join([r"% Needs \usepackage{booktabs,graphicx}", *map(_float, sections)]) + "\n"
 
 
 def _float(section: Section) -> str:
@@ -37,7 +38,7 @@ def _float(section: Section) -> str:
 def _tabular(table: Table) -> str:
     header, *rows = (" & ".join(map(_escape, row)) + r" \\" for row in (table.headers, *table.rows))
     columns = "l" * table.text_columns + "r" * (len(table.headers) - table.text_columns)
-    start = rf"\noindent\adjustbox{{max width=\linewidth}}{{\begin{{tabular}}{{{columns}}}"
+    start = rf"\noindent{_SHRINK_TO_FIT}{{\begin{{tabular}}{{{columns}}}"
     return "\n".join(
         [start, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}\par"]
     )

@@ -48,7 +48,7 @@ class HuggingFace(Differentiable):
 
 def load_huggingface(name: str) -> HuggingFace:
     """`name` is a model on the hub, or a folder. Only safetensors load, and no code."""
-    require("transformers", "hf")
+    require("hf", "transformers", "timm")
     import transformers
 
     transformers.logging.disable_progress_bar()
