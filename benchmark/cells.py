@@ -32,14 +32,10 @@ class CellRun:
         self._scoring, self._target = bench.suite.scoring, bench.suite.threat.target
         self._defended = bench.defended(cell.defense)
         if cell.earlier:
-            record, patch = (
-                read_record(cell.earlier),
-                load_patch(cell.earlier.with_name("patch.png")),
-            )
-            self._made, self._version = (
-                Patches([patch], siting=record.siting),
-                record.attack_version,
-            )
+            record = read_record(cell.earlier)
+            self._version = record.attack_version
+            patch = load_patch(cell.earlier.with_name("patch.png"))
+            self._made = Patches([patch], siting=record.siting)
         else:
             self._version = make_attack(bench.job.attacks, cell.attack).version
             self._made = bench.attack(self._defended, cell.attack)
@@ -172,13 +168,10 @@ def describe_protocol(bench: Workbench) -> Protocol:
         for split, dataset in both.items()
     }
     # Content counts, and not what a suite calls it or where its files lie.
-    rules = suite.model_dump(
-        include={"version", "scoring", "fitting", "patch_set", "defense_training"}
-    )
     contents = [used.fingerprint for used in data.values()]
     trained = suite.backbone or f"{suite.base_training.body} YOLOv2"
     return Protocol(
-        id=digest(rules, threat_key(suite.threat), fingerprint, contents),
+        id=digest(suite.rules, threat_key(suite.threat), fingerprint, contents),
         suite=suite.name,
         detector=suite.detector or f"{trained}, trained by the suite",
         detector_fingerprint=fingerprint,

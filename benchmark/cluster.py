@@ -26,8 +26,6 @@ from benchmark.hashing import digest
 from benchmark.job import Job
 from benchmark.progress import notice
 from benchmark.records import Failure
-from benchmark.registry import Registry
-from benchmark.specs import Spec
 from benchmark.store import Store
 
 _RETRIES = 3
@@ -126,16 +124,8 @@ def _connected(address: str) -> Iterator[None]:
 def _portable(job: Job, keys: Keys, scratch: Path, device: str) -> Job:
     """The job, with its plugins copied into the store, where every node can read them."""
 
-    def copied(registry: Registry, specs: list[Spec]) -> Registry:
-        sources = {part.name: registry.source(part) for spec in specs for part in spec.parts}
-        return replace(registry, copies={n: s.copied_to(scratch) for n, s in sources.items() if s})
-
-    detector = job.suite.detector or job.suite.backbone
     return replace(
-        job,
-        defenses=copied(job.defenses, [cell.defense for cell in keys]),
-        attacks=copied(job.attacks, [cell.attack for cell in keys if not cell.earlier]),
-        detectors=copied(job.detectors, [job.detectors.parse(detector)] if detector else []),
+        job.pinned(keys, lambda source: source.copied_to(scratch)),
         data_root=job.data_root.resolve(),
         store=Store(job.store.root.resolve()),
         device=device,

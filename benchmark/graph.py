@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmark.cells import CellRun, datasets
 from benchmark.contracts import Setup
+from benchmark.errors import UserError
 from benchmark.job import Cell, Job
 from benchmark.plugins import make_attack, make_defense
 from benchmark.progress import notice
@@ -72,6 +73,9 @@ class Graph:
     def _score(self, cell: Cell) -> None:
         def make(folder: Path) -> None:
             CellRun(self.bench, cell).write(folder)
+            named = self.bench.job.named_files(cell)
+            if any(self.keys[cell][part] != now for part, now in named.items()):
+                raise UserError("A file that an option names changed during the run. Run it again.")
 
         self.bench.job.store.fetch("cells", self.keys[cell], make)
 

@@ -39,6 +39,7 @@ def every_pair(defenses: Sequence[Spec], attacks: Sequence[Spec]) -> list[Cell]:
 
 def run_grid(job: Job, cells: Sequence[Cell], out: Path) -> list[CellResult]:
     """Copy each cell's files under `out` as it ends. A cell that fails does not stop the rest."""
+    job = job.pinned(cells)
     keys = {cell: job.key(cell) for cell in cells}
     pending = {cell: key for cell, key in keys.items() if not job.store.holds("cells", key)}
     out.mkdir(parents=True, exist_ok=True)

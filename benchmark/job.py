@@ -1,6 +1,7 @@
 """What a command was asked to work with."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -10,6 +11,7 @@ from benchmark.catalogue import DETECTORS
 from benchmark.data.sources import source_stamp
 from benchmark.data.splits import Splits
 from benchmark.hashing import digest, file_digest
+from benchmark.plugin_files import PluginFile
 from benchmark.registry import Registry
 from benchmark.specs import Spec
 from benchmark.store import Store
@@ -63,6 +65,24 @@ class Job:
             if file.suffix in {".py", ".safetensors", ".png", ".json"}
         ]
         return digest([file_digest(file) for file in files], libraries())
+
+    def pinned(
+        self, cells: Collection[Cell], keep: Callable[[PluginFile], PluginFile] = lambda file: file
+    ) -> "Job":
+        """Each plugin is read once, so that editing it does not disturb a run that has begun."""
+
+        def pin(registry: Registry, specs: list[Spec]) -> Registry:
+            parts = {part.name: part for spec in specs for part in spec.parts}
+            sources = {name: registry.source(part) for name, part in parts.items()}
+            return replace(registry, pinned={n: keep(file) for n, file in sources.items() if file})
+
+        detector = self.suite.detector or self.suite.backbone
+        return replace(
+            self,
+            defenses=pin(self.defenses, [cell.defense for cell in cells]),
+            attacks=pin(self.attacks, [cell.attack for cell in cells if not cell.earlier]),
+            detectors=pin(self.detectors, [self.detectors.parse(detector)] if detector else []),
+        )
 
     def key(self, cell: Cell) -> dict[str, object]:
         return self._shared_key | self.named_files(cell)

@@ -23,7 +23,8 @@ _DATA_SUFFIXES = (
 _OUR_PACKAGES = ("attacks", "defenses", "benchmark", "leaderboard")
 _PRODUCT = Path(__file__).resolve().parent.parent
 
-_loaded: dict[str, ModuleType] = {}
+_loaded: dict[Path, ModuleType] = {}
+_loading: set[Path] = set()
 _neighbours: set[str] = set()
 
 
@@ -61,18 +62,20 @@ class PluginFile:
     def load(self) -> ModuleType:
         """Imported afresh, with its neighbours, whenever any of them has changed."""
         name = f"patchbench_plugin_{digest(str(self.path), self.digest)}"
-        if name in sys.modules and name not in _loaded:
+        if self.path in _loading:
             raise UserError(
                 'It runs itself as it is imported. Put that under `if __name__ == "__main__":`.'
             )
-        if name not in _loaded:
+        if self.path not in _loaded or _loaded[self.path].__package__ != name:
             self._open_folders()
+            _loading.add(self.path)
             try:
-                _loaded[name] = self._import(name)
+                _loaded[self.path] = self._import(name)
             except (Exception, SystemExit) as error:
-                del sys.modules[name]
                 raise UserError(f"Cannot import {self.path}.\n{explain(error)}") from error
-        return _loaded[name]
+            finally:
+                _loading.remove(self.path)
+        return _loaded[self.path]
 
     @cached_property
     def _folders(self) -> list[Path]:
@@ -94,12 +97,19 @@ class PluginFile:
     def _modules(self, names: list[str], folders: list[Path]) -> Iterator[Path]:
         for folder in folders:
             for name in names:
-                if folder == _PRODUCT and name.partition(".")[0] in (*_OUR_PACKAGES, "patchbench"):
+                if self._is_a_library(folder / name.partition(".")[0]):
                     continue
                 place = folder
                 for part in name.split("."):
                     place /= part
                     yield from filter(os.path.isfile, (place / "__init__.py", Path(f"{place}.py")))
+
+    def _is_a_library(self, package: Path) -> bool:
+        """An installed plugin lies beside torch and all the rest, which are no part of it."""
+        if package.parent == _PRODUCT and package.name in (*_OUR_PACKAGES, "patchbench"):
+            return True
+        installed = package.parent.name in {"site-packages", "dist-packages"}
+        return installed and package not in self.path.parents
 
     def _open_folders(self) -> None:
         """Forget the last plugin's neighbours, which may have the same names or be out of date."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmark.context import Context
 from benchmark.contracts import Attack, Defense, Method, Patches, Retraining, Setup, Victim
-from benchmark.data.dataset import class_name
+from benchmark.data.dataset import Dataset, class_name
 from benchmark.detectors.base import Detector
 from benchmark.detectors.preprocessed import Preprocessed, Transform
 from benchmark.errors import UserError, explain
@@ -18,6 +18,7 @@ from benchmark.gradient_attack import Descent
 from benchmark.hashing import digest
 from benchmark.losses import Objective
 from benchmark.options import arguments
+from benchmark.printing import threat_key
 from benchmark.randomness import seeded
 from benchmark.registry import Registry
 from benchmark.specs import Spec
@@ -140,10 +141,21 @@ class _UserMethod(Method):
 
 class _UserDefense(_UserMethod, Defense):
     def build(self, detector: Detector, context: Context) -> Detector:
+        if isinstance(self.made, _Function):
+            return _signed(self.made.build(detector, context), self._name, self._signature)
+        # What it learns may lie in no weight, so all that it could learn from is in its identity.
+        suite, seen = context.suite, {context.i0.fingerprint}
+
+        def training_data() -> list[Dataset]:
+            seen.update(dataset.fingerprint for dataset in context.training_data())
+            return context.training_data()
+
         # It gets a copy, so that no slip of its own can change the figures of other cells.
         with seeded("building", context.seed):
-            built = self.made.build(copy.deepcopy(detector), self._signed(context))
-        return _signed(built, self._name, self._signature)
+            watched = replace(self._signed(context), training_data=training_data)
+            built = self.made.build(copy.deepcopy(detector), watched)
+        settings = suite.rules, threat_key(suite.threat), context.seed, detector.fingerprint()
+        return _signed(built, self._name, digest(self._signature, sorted(seen), settings))
 
 
 class _UserAttack(_UserMethod, Attack):

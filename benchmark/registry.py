@@ -31,13 +31,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Registry:
-    """`groups` are names for several entries. `copies` stand in for plugins' files, by name."""
+    """`groups` are names for several entries. `pinned` has plugins' files, by name."""
 
     kind: str
     built_in: dict[str, Entry]
     groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     stacks: bool = False
-    copies: Mapping[str, "PluginFile"] = field(default_factory=dict)
+    pinned: Mapping[str, "PluginFile"] = field(default_factory=dict)
 
     @property
     def entries(self) -> dict[str, Entry]:
@@ -48,9 +48,9 @@ class Registry:
     def parse(self, text: str) -> Spec:
         spec = Spec.parse_stack(text) if self.stacks else Spec.parse(text)
         for part in spec.parts:
-            if part.plugin and not os.path.isfile(part.plugin[0]) and part.name not in self.copies:
+            if part.plugin and not os.path.isfile(part.plugin[0]) and part.name not in self.pinned:
                 raise UserError(f"There is no file {part.plugin[0]} in {Path.cwd()}.")
-            if not (part.plugin or self._entry(part) or part.name in self.copies):
+            if not (part.plugin or self._entry(part) or part.name in self.pinned):
                 raise unknown_name(self.kind, part.name, [*self.entries, *self.groups])
         return spec
 
@@ -68,8 +68,8 @@ class Registry:
         """The file of anything that is not built in."""
         if spec.name in self.built_in:
             return None
-        if spec.name in self.copies:
-            return self.copies[spec.name]
+        if spec.name in self.pinned:
+            return self.pinned[spec.name]
         from benchmark.plugin_files import PluginFile
 
         file = spec.plugin[0] if spec.plugin else self.entries[spec.name].target

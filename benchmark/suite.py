@@ -73,6 +73,13 @@ class Suite(Settings):
     def patch_set_steps(self) -> int:
         return min(self.patch_set.steps, self.fitting.steps)
 
+    @property
+    def rules(self) -> dict[str, Any]:
+        """What decides a figure besides the detector, the data and the threat model."""
+        return self.model_dump(
+            include={"version", "scoring", "fitting", "patch_set", "defense_training"}
+        )
+
     def changed(self, changes: dict[str, Any]) -> "Suite":
         return Suite.model_validate(_merged(self.model_dump(), changes))
 

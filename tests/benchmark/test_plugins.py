@@ -147,6 +147,25 @@ def test_an_edit_to_a_plugin_or_to_what_it_uses_is_computed_afresh(run, tmp_path
     assert [row["flags"] for row in rows] == [["no-effect"], ["no-effect"], [], []]
 
 
+def test_a_plugin_that_is_edited_during_a_run_finishes_as_it_began(run, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import pathlib\ndef dim(images):\n"
+        "    pathlib.Path(__file__).write_text('def dim(images): return images * 0')\n"
+        "    return images"
+    )
+    assert [row["ap"] > 0 for row in run("mine.py,none+mine.py")] == [True, True]
+    assert run("mine.py")[0]["ap"] == 0
+
+
+def test_what_a_build_learns_outside_its_weights_is_never_mixed_up(patchbench, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import patchbench\nclass Mine:\n    def build(self, detector, context):\n"
+        "        return patchbench.Preprocessed(detector, lambda x: x * context.seed, 'mine')"
+    )
+    tables = (api.run("mine.py", "clean", cache="cache", limit=1, seed=seed) for seed in (0, 1))
+    assert [table.ap.max() for table in tables] == [0, 100]
+
+
 def test_a_plugin_that_raises_or_runs_out_of_memory_fails_alone(run, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import sys, torch\ndef broken(images):\n    raise KeyError('oops')\n"
@@ -163,10 +182,11 @@ def test_a_plugin_that_raises_or_runs_out_of_memory_fails_alone(run, tmp_path):
 def test_dropped_in_and_installed_plugins_are_found(run, patchbench, tmp_path, monkeypatch):
     (tmp_path / "defenses").mkdir()
     (tmp_path / "defenses" / "dusk.py").write_text(DIM)
-    (site := tmp_path / "site" / "theirs-1.0.dist-info").mkdir(parents=True)
+    (site := tmp_path / "site-packages" / "theirs-1.0.dist-info").mkdir(parents=True)
     (site / "METADATA").write_text("Name: theirs\nVersion: 1.0")
     (site / "entry_points.txt").write_text("[patchbench.defenses]\nnight = theirs:dim")
-    (site.parent / "theirs.py").write_text(DIM)
+    (site.parent / "theirs.py").write_text(f"def later():\n    import library\n{DIM}")
+    (site.parent / "library.py").write_text("It is no part of the plugin, so it is never parsed.")
     monkeypatch.syspath_prepend(site.parent)
     assert all(name in patchbench("list").stdout for name in ("dusk", "night"))
     assert [row["ap"] > 0 for row in run("dusk,night:level=0")] == [True, False]
