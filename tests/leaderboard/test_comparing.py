@@ -11,6 +11,7 @@ from leaderboard import comparison, formats
 from leaderboard.comparison import PUBLISHED
 from leaderboard.matrix import render_matrix
 from leaderboard.sweep import render_sweep
+from tests.helpers import ROOT
 
 SMALL = ("--limit", 3, "--steps", 1)
 
@@ -81,3 +82,9 @@ def test_a_matrix_scores_each_patch_on_each_detector(patchbench):
     rows = [line for line in table.splitlines() if line.startswith("| fitted on")]
     assert len(rows) == 2
     assert not any(" - " in line for line in rows)
+
+
+def test_the_readme_shows_the_head_of_the_published_board():
+    shown = (ROOT / "README.md").read_text("utf-8").partition("| Rank")[2].partition("\n\n")[0]
+    assert shown.count("\n") > 4
+    assert shown in (PUBLISHED / "README.md").read_text("utf-8")

@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 from benchmark.data.scenes import drawn_scenes
-from benchmark.records import read_record
+from leaderboard.comparison import published
 from tests.helpers import ROOT, write_pascal
 
 
@@ -30,7 +31,7 @@ def command(tmp_path):
 @pytest.fixture
 def time_command(benchmark, report, command):
     def measure(name, target, *arguments, status=0):
-        assert benchmark.pedantic(command, arguments, rounds=5)[0] == status
+        assert benchmark.pedantic(command, arguments, rounds=3)[0] == status
         report(name, f"{benchmark.stats['median']:.2f} s", "", "", f"under {target} s")
 
     return measure
@@ -63,17 +64,35 @@ def test_cached_grid(time_command, command, data_root):
 
 
 def test_large_leaderboard(time_command, tmp_path):
-    record = read_record(ROOT / "tests" / "stored" / "format-1.record.json")
+    record = next(r for r in published("inria-*") if r.split == "I1" and r.attack == "adaptive")
     for index in range(1000):
         varied = {
             "defense": f"defense-{index // 5}",
             "attack": f"attack-{index % 5}",
             "ap": index / 10,
         }
-        (tmp_path / f"{index}.record.json").write_text(
-            record.model_copy(update=varied).model_dump_json()
-        )
+        record.model_copy(update=varied).save(tmp_path / f"{index}.record.json")
     time_command("`leaderboard` over 1,000 records", 2, "leaderboard", tmp_path)
+
+
+@pytest.mark.parametrize("count", [100, 20_000])
+def test_inspect(time_command, tmp_path, count):
+    for index in range(count):
+        Image.new("RGB", (64, 48), index).save(tmp_path / f"{index}.png")
+        (tmp_path / f"{index}.txt").write_text("0 0.5 0.5 0.2 0.6\n" * 5)
+    time_command(
+        f"`data inspect` on {count:,} small YOLO images",
+        1 + count // 2000,
+        "data",
+        "inspect",
+        ".",
+        "--out",
+        ".picture.png",
+    )
+
+
+def test_check(time_command):
+    time_command("`check` on a function", 10, "check", ROOT / "examples" / "my_defenses.py:blur")
 
 
 def test_ten_times_the_images(side_by_side, report, command, tmp_path):

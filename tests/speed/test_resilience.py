@@ -3,7 +3,12 @@
 import random
 import time
 
+import pytest
+
 from tests.processes import SMALL_SUITE, figures, kill_after, start, two_nodes
+
+# They time themselves, and only borrow the report.
+pytestmark = pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")
 
 
 def test_ray_overhead(report, tmp_path):
