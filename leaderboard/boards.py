@@ -15,13 +15,17 @@ from leaderboard.comparison import ap, by_defense, flags_among, interval, lowest
 
 @dataclass(frozen=True)
 class Row:
-    """One build of one defense. `unranked` says why it has no `rank`."""
+    """One build of one defense. `unranked` says why it has no `rank`.
+
+    Ties do not chain, so it may be `level_with` rows of a better rank: no test tells them apart.
+    """
 
     name: str
     records: Sequence[Record]
     unranked: str | None
     rank: int | None = None
     tied: bool = False
+    level_with: Sequence[str] = ()
 
     @cached_property
     def attacks(self) -> dict[str, Record]:
@@ -150,7 +154,15 @@ def _ranked(rows: list[Row]) -> list[Row]:
     ranked: list[Row] = []
     for tie in ties:
         rank = len(ranked) + 1
-        ranked += [replace(row, rank=rank, tied=len(tie) > 1) for row in tie]
+        ranked += [
+            replace(
+                row,
+                rank=rank,
+                tied=len(tie) > 1,
+                level_with=[above.name for above in ranked if not _separable(above, row)],
+            )
+            for row in tie
+        ]
     return ranked
 
 

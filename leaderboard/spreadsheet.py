@@ -30,6 +30,7 @@ def _row(board: Board, row: Row) -> dict[str, object]:
         "rank": row.rank,
         "tied": row.tied,
         "defense": row.name,
+        "also_tied_with": " ".join(row.level_with),
         "unranked": row.unranked,
         **_figure("lowest", row.lowest_ap, row.resampled.tolist()),
         "hidden": row.hidden,

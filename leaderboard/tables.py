@@ -140,6 +140,8 @@ def _ap(record: Record | None) -> str:
 
 def _notes(row: Row) -> str:
     notes = [f"Not ranked: {row.unranked}"] if row.unranked else []
+    if row.level_with:
+        notes.append(f"also tied with {', '.join(row.level_with)}")
     if any(record.rescored for record in row.attacks.values() if record.attack in REQUIRED):
         notes.append("published patches, scored again")
     return "; ".join(

@@ -64,6 +64,7 @@ def test_ties_come_from_a_paired_test():
         for each in row(name, ap, resampled=(ap + noise).tolist(), clean_resampled=[90.0] * 1000)
     ]
     assert ranks(records) == {"a": "1", "a less one": "2=", "unrelated": "2=", "far": "4"}
+    assert [r.level_with for r in build_boards(records)[0].rows] == [[], [], ["a"], []]
 
 
 def test_other_protocols_and_other_weights_are_kept_apart():
