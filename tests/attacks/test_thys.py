@@ -22,7 +22,7 @@ def test_each_objective_is_the_mean_of_each_images_highest_score(name, value):
 
 
 def test_a_fitted_patch_hides_unseen_people_and_noise_does_not(m0, make_context):
-    context = make_context(drawn_scenes("drawn:fit", 32), fitting={"steps": 200, "batch": 4})
+    context = make_context(drawn_scenes("drawn:fit", 12), fitting={"steps": 200, "batch": 2})
     unseen = drawn_scenes("drawn:test", 24)
     noise, fitted = (
         evaluate(

@@ -91,7 +91,7 @@ def test_ultralytics_candidates_are_what_it_predicts(tmp_path, monkeypatch, fami
     monkeypatch.setenv("YOLO_OFFLINE", "1")
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
     model = pytest.importorskip("ultralytics").YOLO(f"{family}.yaml")
-    torch.optim.swa_utils.update_bn([IMAGES], model.model)
+    torch.optim.swa_utils.update_bn([torch.rand(4, 3, 160, 160)], model.model)
     model.save(tmp_path / "net.pt")
     detector = load_ultralytics(tmp_path / "net.pt")
     theirs = type(model)(tmp_path / "net.pt").predict(IMAGES, conf=1e-6, verbose=False)[0].boxes
