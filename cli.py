@@ -234,13 +234,12 @@ def verify(defense: tuple[str, ...], out: Path, as_json: bool, **options: Any) -
     """Score the published patches again, on your copy of the data."""
     defenses, job = DEFENSES.select(defense), _job(**options)
     from leaderboard import verification
-    from leaderboard.summary import plain
 
     report, table = verification.verify(job, defenses, out)
     if as_json:
         _echo_json(report.rows())
     click.echo(
-        f"{plain(table)}\n\n`patchbench leaderboard {out}` ranks these with your own runs.",
+        f"{table.text()}\n\n`patchbench leaderboard {out}` ranks these with your own runs.",
     )
     report.raise_problems()
 
@@ -358,7 +357,7 @@ def train(defense: str | None, out: Path, retrain: bool, **options: Any) -> None
     """Train a detector, and save it with its recipe and scores."""
     spec = DEFENSES.parse(defense or "none")
     bench = _workbench(retrain=retrain or not defense, **options)
-    from leaderboard.summary import percent
+    from leaderboard.tables import percent
 
     card = bench.save_model(bench.defended(spec), out)
     for name, ap in card.scores.items():
@@ -408,11 +407,8 @@ def score(
     if detections:
         report = score_files(data, detections, label, scoring)
     else:
-        spec, dataset, bench = (
-            DEFENSES.parse(str(defense)),
-            read_labels(data),
-            _workbench(**options),
-        )
+        spec, dataset = DEFENSES.parse(str(defense)), read_labels(data)
+        bench = _workbench(**options)
         found = bench.evaluate(bench.defended(spec), dataset)
         report = score_classes(found.truths, found.detections, label, scoring)
     _echo_json(report.model_dump()) if as_json else click.echo(summarise_scores(report))
@@ -437,9 +433,7 @@ def detect(
     spec, bench = DEFENSES.parse(defense), _workbench(**options)
     from benchmark.photographs import detect_photographs
 
-    sightings = list(
-        detect_photographs(images, bench.defended(spec), bench.context, threshold, out)
-    )
+    sightings = detect_photographs(images, bench.defended(spec), bench.context, threshold, out)
     if as_json:
         _echo_json([sighting.model_dump(mode="json") for sighting in sightings])
     else:

@@ -23,7 +23,7 @@ _CLASSES = {
     "Objective": "losses",
     "Targets": "losses",
     "per_person_loss": "losses",
-    "Detections": "metrics",
+    "Detections": "boxes",
     "Detector": "detectors.base",
     "Differentiable": "detectors.base",
     "Trainable": "detectors.base",

@@ -5,6 +5,7 @@ model than a patch on every person. ART makes every update, from a batch that we
 """
 
 from abc import abstractmethod
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,6 @@ from benchmark.data.frames import by_shape, draw_batch, stack
 from benchmark.detectors.base import Detector
 from benchmark.gradient_attack import GradientAttack
 from benchmark.hashing import stream
-from benchmark.patches import load_patch, save_patch
 from benchmark.placement import corner_side
 from benchmark.randomness import seeded
 from benchmark.steps import Cost
@@ -37,14 +37,8 @@ class _ArtAttack(GradientAttack):
         return Cost.of_fitting(setup.context.suite, 2 * setup.context.suite.fitting.steps)
 
     def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
-        key = context.fitting_key(source, f"ART {type(self).__name__} {VERSION}")
-        key["scoring"] = context.suite.scoring
-
-        def make(folder: Path) -> None:
-            save_patch(self._run(source, context, folder), folder / "patch.png")
-
-        folder = context.store.fetch("patches", key, make)
-        return Patches([load_patch(folder / "patch.png")], siting="image")
+        method, run = f"ART {type(self).__name__} {VERSION}", partial(self._run, source, context)
+        return Patches([context.find_patch(source, method, run)], siting="image")
 
     def _run(self, detector: Detector, context: Context, folder: Path) -> Tensor:
         suite, target = context.suite, context.suite.threat.target

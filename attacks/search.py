@@ -5,12 +5,14 @@ colours, and keeps each change that helps.
 """
 
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from benchmark.boxes import iou
 from benchmark.checkpoint import Checkpoint
 from benchmark.context import Context
 from benchmark.contracts import Attack, Patches, Setup, Victim
@@ -18,8 +20,6 @@ from benchmark.data.dataset import Dataset
 from benchmark.detectors.base import Detector
 from benchmark.evaluation import detect_all
 from benchmark.hashing import stream
-from benchmark.metrics import iou
-from benchmark.patches import load_patch, save_patch
 from benchmark.steps import Cost
 
 VERSION = 1
@@ -35,13 +35,8 @@ class Search(Attack):
         return Cost.of_scoring(_IMAGES * _tries(setup.context))
 
     def fit(self, victim: Victim, context: Context) -> Patches:
-        key = context.fitting_key(victim.defended, f"search {VERSION}")
-        key["scoring"] = context.suite.scoring
-
-        def make(folder: Path) -> None:
-            save_patch(_search(victim.defended, context, folder), folder / "patch.png")
-
-        return Patches([load_patch(context.store.fetch("patches", key, make) / "patch.png")])
+        search = partial(_search, victim.defended, context)
+        return Patches([context.find_patch(victim.defended, f"search {VERSION}", search)])
 
 
 def _tries(context: Context) -> int:

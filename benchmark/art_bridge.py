@@ -61,9 +61,7 @@ class ArtDetector(ObjectDetectorMixin, PyTorchEstimator):  # type: ignore[misc]
             with torch.no_grad(), self._compute.exact.autocast():
                 detections = self._exact.detect(images.to(self._device), self._scoring)
             for found in detections:
-                sure = found[
-                    (found.labels == self._target) & (found.scores >= self._scoring.threshold)
-                ]
+                sure = found.sure(self._target, self._scoring.threshold)
                 labels.append(self.labels(sure.boxes, sure.scores))
         return labels
 

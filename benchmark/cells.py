@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,19 +27,20 @@ from benchmark.workbench import Workbench
 _GLANCE = 2
 
 
+class _Origin(NamedTuple):
+    """How a patch was fitted. It stays true when the patch is scored again."""
+
+    attack_version: int
+    surrogate_gradient: bool
+    flags: list[str]
+
+
 class CellRun:
     def __init__(self, bench: Workbench, cell: Cell) -> None:
         self._bench, self._cell = bench, cell
         self._scoring, self._target = bench.suite.scoring, bench.suite.threat.target
         self._defended = bench.defended(cell.defense)
-        if cell.earlier:
-            record = read_record(cell.earlier)
-            self._version = record.attack_version
-            patch = load_patch(cell.earlier.with_name("patch.png"))
-            self._made = Patches([patch], siting=record.siting)
-        else:
-            self._version = make_attack(bench.job.attacks, cell.attack).version
-            self._made = bench.attack(self._defended, cell.attack)
+        self._made, self._origin = _earlier(cell.earlier) if cell.earlier else self._attack()
         self._draws, self._latency = bench.traits(cell.defense)
 
     def write(self, folder: Path) -> None:
@@ -59,6 +61,16 @@ class CellRun:
             draw_gallery({str(self._cell.attack): made.pixels}).savefig(folder / "gallery.png")
         if made.history:
             draw_loss_curve(made.history).savefig(folder / "loss.png")
+
+    def _attack(self) -> tuple[Patches, _Origin]:
+        bench, attack = self._bench, self._cell.attack
+        made = bench.attack(self._defended, attack)
+        history = made.history
+        flags = [ZERO_GRADIENT] * made.blind + [NOT_CONVERGED] * bool(
+            history and history.is_still_falling()
+        )
+        version = make_attack(bench.job.attacks, attack).version
+        return made, _Origin(version, bool(history and history.surrogate), flags)
 
     def _evaluations(self, dataset: Dataset, worn: Patches) -> list[Evaluation]:
         return [
@@ -95,16 +107,16 @@ class CellRun:
             seed=bench.job.seed,
             defense_fingerprint=self._defended.fingerprint(),
             patch_fingerprint=patch_fingerprint(made.pixels),
-            protocol=self._protocol,
+            protocol=describe_protocol(bench),
             seconds={
                 "fitting": made.history.seconds if made.history else 0,
                 "scoring": first.seconds,
             },
             compute=str(bench.compute),
             versions={"patchbench": __version__, **libraries()},
-            attack_version=self._version,
+            attack_version=self._origin.attack_version,
             siting=made.siting,
-            surrogate_gradient=bool(made.history and made.history.surrogate),
+            surrogate_gradient=self._origin.surrogate_gradient,
             rescored=self._cell.earlier is not None,
             hidden=100 * float((~still_seen[seen]).mean()) if seen.any() else None,
             decoy_rate=mistaken_share(first.truths, first.detections, PATCH_CLASS, target, scoring)
@@ -123,14 +135,9 @@ class CellRun:
 
     @cached_property
     def _flags(self) -> list[str]:
-        history = self._made.history
-        raised = {
-            ZERO_GRADIENT: self._made.blind,
-            NOT_CONVERGED: history and history.is_still_falling(),
-            RANDOM: self._draws > 1,
-            NO_EFFECT: self._has_no_effect(),
-        }
-        return [flag for flag, applies in raised.items() if applies]
+        return (
+            self._origin.flags + [RANDOM] * (self._draws > 1) + [NO_EFFECT] * self._has_no_effect()
+        )
 
     def _has_no_effect(self) -> bool:
         bench, made = self._bench, self._made
@@ -143,9 +150,12 @@ class CellRun:
             *(evaluate(d, glance, made.pixels, context, shown=False) for d in both)
         ) and _agree(*(bench.evaluate(d, unseen, made.pixels, made.siting) for d in both))
 
-    @cached_property
-    def _protocol(self) -> Protocol:
-        return describe_protocol(self._bench)
+
+def _earlier(file: Path) -> tuple[Patches, _Origin]:
+    record = read_record(file)
+    flags = [flag for flag in record.flags if flag in {ZERO_GRADIENT, NOT_CONVERGED}]
+    origin = _Origin(record.attack_version, record.surrogate_gradient, flags)
+    return Patches([load_patch(file.with_name("patch.png"))], siting=record.siting), origin
 
 
 def datasets(bench: Workbench, cell: Cell) -> dict[SplitName, Dataset]:

@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from benchmark import PRODUCT
 from benchmark.errors import UserError, blaming, explain
 from benchmark.graph import Graph, Keys, attempt
 from benchmark.hashing import digest
@@ -30,7 +31,6 @@ from benchmark.store import Store
 
 _RETRIES = 3
 _CONNECT_SECONDS = 10
-_PRODUCT = Path(__file__).resolve().parent.parent
 
 _built: dict[str, Graph] = {}
 
@@ -113,7 +113,7 @@ def _connected(address: str) -> Iterator[None]:
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     private: dict[str, Any] = {"include_dashboard": False}
     # Workers import from the working folder first, where a user's `defenses` would hide ours.
-    with blaming(f"--ray {address}", RuntimeError), chdir(_PRODUCT):
+    with blaming(f"--ray {address}", RuntimeError), chdir(PRODUCT):
         ray.init(address, logging_level=logging.ERROR, **(private if address == "local" else {}))
     try:
         yield

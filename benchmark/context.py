@@ -19,7 +19,7 @@ from benchmark.detectors.base import Detector, Learner
 from benchmark.detectors.weights import load_weights, save_weights
 from benchmark.fitting import Fit, PatchFitter
 from benchmark.losses import Objective
-from benchmark.patches import patch_fingerprint
+from benchmark.patches import load_patch, patch_fingerprint, save_patch
 from benchmark.printing import threat_key
 from benchmark.settings import Siting, Training
 from benchmark.store import Store, write_atomically
@@ -93,6 +93,14 @@ class Context:
             fitter.run(folder).save(folder)
 
         return Fit.load(self.store.fetch("patches", key, make))
+
+    def find_patch(self, detector: Detector, method: str, find: Callable[[Path], Tensor]) -> Tensor:
+        """The same, for an attack with a loop of its own. `find` gets a folder to resume from."""
+        key = self.fitting_key(detector, method) | {"scoring": self.suite.scoring}
+        folder = self.store.fetch(
+            "patches", key, lambda draft: save_patch(find(draft), draft / "patch.png")
+        )
+        return load_patch(folder / "patch.png")
 
     def train(self, start: T, recipe: Training, edit: FrameEdit | None = None) -> T:
         """A trained copy of `start`, from the store if it is there. It carries its `recipe`."""

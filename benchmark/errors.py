@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from textwrap import shorten
 
-_PRODUCT = Path(__file__).parent.parent
+_PRODUCT = Path(__file__).parent.parent  # With its links unresolved, as tracebacks have it.
 _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     *(str(_PRODUCT / name) for name in ("benchmark", "leaderboard", "cli.py", "patchbench.py")),

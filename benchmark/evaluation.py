@@ -11,6 +11,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from benchmark.boxes import Detections
 from benchmark.context import Context
 from benchmark.data.dataset import Annotation, Box, Dataset, Sample, Truth
 from benchmark.data.frames import Frame, by_shape, stack
@@ -18,7 +19,7 @@ from benchmark.detectors.base import Detector
 from benchmark.errors import UserError, blaming
 from benchmark.hashing import stream
 from benchmark.job import libraries
-from benchmark.metrics import ClassScore, Detections, score_class
+from benchmark.metrics import ClassScore, score_class
 from benchmark.pasting import Paster
 from benchmark.patches import patch_fingerprint
 from benchmark.placement import draw_footprint
@@ -78,6 +79,12 @@ def attacked_frames(
         footprint = draw_footprint(frame, context.suite.threat, rng, context.siting)
         results.append(paster.patched(frame, patches[int(rng.integers(len(patches)))], footprint))
     return results
+
+
+def in_own_pixels(found: Detections, sample: Sample, scoring: Scoring) -> Detections:
+    """From the pixels of the resized image, which the detector saw."""
+    width, height = sample.resized(scoring.image_size)
+    return replace(found, boxes=found.boxes * ([sample.width / width, sample.height / height] * 2))
 
 
 def evaluation_key(

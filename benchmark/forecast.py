@@ -27,6 +27,7 @@ class Forecast:
 
 def forecast(job: Job, cells: Sequence[Cell]) -> list[Forecast]:
     """A step is cached if it runs to its end on a store that cannot be written."""
+    job = job.pinned(cells)
     job.splits.check()
     probing = replace(job, store=replace(job.store, read_only=True))
     graph = Graph(probing, {cell: job.key(cell) for cell in cells})

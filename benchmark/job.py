@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmark import PRODUCT
 from benchmark.catalogue import DETECTORS
 from benchmark.data.sources import source_stamp
 from benchmark.data.splits import Splits
@@ -16,8 +17,6 @@ from benchmark.registry import Registry
 from benchmark.specs import Spec
 from benchmark.store import Store
 from benchmark.suite import Suite
-
-_PRODUCT = Path(__file__).parent.parent
 
 
 @cache
@@ -61,7 +60,7 @@ class Job:
         files = [
             file
             for package in ("benchmark", "attacks", "defenses")
-            for file in sorted((_PRODUCT / package).rglob("*.*"))
+            for file in sorted((PRODUCT / package).rglob("*.*"))
             if file.suffix in {".py", ".safetensors", ".png", ".json"}
         ]
         return digest([file_digest(file) for file in files], libraries())

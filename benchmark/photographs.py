@@ -2,20 +2,24 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import torch
 from pydantic import BaseModel
 
+from benchmark.boxes import Detections
 from benchmark.context import Context
 from benchmark.data.dataset import Box, Dataset, Sample, Truth
 from benchmark.data.files import ImageFile
-from benchmark.data.frames import resized
+from benchmark.data.tagging import GREEN, PINK, Tag, tagged
 from benchmark.detectors.base import Detector
-from benchmark.evaluation import evaluate
-from benchmark.pictures import draw_photograph
+from benchmark.evaluation import evaluate, in_own_pixels
 from benchmark.placement import PATCH_CLASS
+from benchmark.progress import track
+
+_SIDE = 900
 
 
 class Sighting(BaseModel):
@@ -34,26 +38,31 @@ class Sighting(BaseModel):
 
 def detect_photographs(
     paths: Sequence[Path], detector: Detector, context: Context, threshold: float, out: Path
-) -> Iterator[Sighting]:
+) -> list[Sighting]:
     files = [ImageFile(path) for path in paths]
     samples = [Sample(file.path.name, file, *file.size(), Truth.of([])) for file in files]
     evaluation = evaluate(detector, Dataset("photographs", "images", samples), [], context)
-    target, size = context.suite.threat.target, context.suite.scoring.image_size
+    colours = {context.suite.threat.target: GREEN, PATCH_CLASS: PINK}
     out.mkdir(parents=True, exist_ok=True)
+
+    def draw(image: Path, name: str, sample: Sample, found: Detections) -> Sighting:
+        found = found[(found.scores >= threshold) & np.isin(found.labels, list(colours))]
+        found = in_own_pixels(found, sample, context.suite.scoring)
+        tags = (
+            Tag(box, f"{label} {score:.2f}", colours[label]) for box, score, label in found.rows()
+        )
+        tagged(sample, _SIDE, tags).save(out / name, compress_level=1)
+        columns = {column: values.tolist() for column, values in vars(found).items()}
+        return Sighting(image=image, picture=out / name, **columns)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        drawn = pool.map(draw, paths, _picture_names(paths), samples, evaluation.detections)
+        return list(track(drawn, "Drawing", len(paths)))
+
+
+def _picture_names(paths: Sequence[Path]) -> Iterator[str]:
     stems: Counter[str] = Counter()
-    for path, sample, found in zip(paths, samples, evaluation.detections, strict=True):
-        found = found[(found.scores >= threshold) & np.isin(found.labels, [target, PATCH_CLASS])]
-        width, height = resized(sample, size)
-        boxes = found.boxes * ([sample.width / width, sample.height / height] * 2)
-        found = replace(found, boxes=boxes)
+    for path in paths:
         stems[path.stem.lower()] += 1
         repeat = stems[path.stem.lower()]
-        picture = out / f"{path.stem}-detected{repeat if repeat > 1 else ''}.png"
-        draw_photograph(sample, found, target, threshold).savefig(picture)
-        yield Sighting(
-            image=path,
-            picture=picture,
-            boxes=boxes.tolist(),
-            scores=found.scores.tolist(),
-            labels=found.labels.tolist(),
-        )
+        yield f"{path.stem}-detected{repeat if repeat > 1 else ''}.png"

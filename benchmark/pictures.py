@@ -7,22 +7,22 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
-from PIL.Image import Image
 from torch import Tensor
 from torchvision.transforms.v2.functional import resize
 from torchvision.utils import make_grid
 
+from benchmark.boxes import Detections
 from benchmark.context import Context
-from benchmark.data.dataset import Box, Dataset, Sample
-from benchmark.data.frames import resized, to_bytes, to_picture
+from benchmark.data.dataset import Box, Dataset
+from benchmark.data.frames import Frame, to_bytes, to_picture
+from benchmark.data.tagging import GREEN, PINK
 from benchmark.evaluation import Evaluation, attacked_frames
 from benchmark.fitting import SNAPSHOTS, History
-from benchmark.metrics import Detections
 from benchmark.placement import PATCH_CLASS
 
 _SHOWN = 6
-_TILE, _PHOTOGRAPH_SIDE, _LEGEND_PIXELS = 96, 900, 40
-_TARGET_COLOUR, _PATCH_COLOUR, _TRUTH_COLOUR = "#00e676", "#ff4fd8", "#ffd600"
+_TILE = 96
+_TRUTH_COLOUR = "#ffd600"
 
 
 def draw_loss_curve(history: History) -> Figure:
@@ -74,22 +74,12 @@ def draw_sheet(
     for cells, (name, evaluation, _), row in zip(grid, rows, frames, strict=True):
         cells[0].set_ylabel(name)
         for axes, index, frame in zip(cells, shown, row, strict=True):
-            picture, found = to_picture(frame.pixels), evaluation.detections[index]
-            _draw_detections(axes, picture, picture.size, found[found.scores >= threshold], target)
-            for box in frame.truth.counted(target):
-                _outline(axes, box, _TRUTH_COLOUR, ":")
-    _add_legend(figure, target, threshold, Patch(color=_TRUTH_COLOUR, label=f"{target} labelled"))
-    return figure
-
-
-def draw_photograph(sample: Sample, found: Detections, target: str, threshold: float) -> Figure:
-    """`found` is in the sample's own pixels."""
-    picture = sample.picture.open().resize(resized(sample, _PHOTOGRAPH_SIDE))
-    width, height = max(picture.width, 560), picture.height + _LEGEND_PIXELS
-    figure = Figure(figsize=(width / 100, height / 100), dpi=100)
-    axes = figure.add_axes((0, _LEGEND_PIXELS / height, 1, picture.height / height))
-    _draw_detections(axes, picture, (sample.width, sample.height), found, target)
-    _add_legend(figure, target, threshold)
+            found = evaluation.detections[index]
+            _draw_detections(axes, frame, found[found.scores >= threshold], target)
+    key = {f"{name} found, score ≥ {threshold:g}": c for name, c in _colours(target).items()}
+    key[f"{target} labelled"] = _TRUTH_COLOUR
+    handles = [Patch(color=colour, label=label) for label, colour in key.items()]
+    figure.legend(handles=handles, loc="lower center", ncols=3, frameon=False)
     return figure
 
 
@@ -110,23 +100,15 @@ def draw_gallery(panels: Mapping[str, Sequence[Tensor]]) -> Figure:
 
 
 def _colours(target: str) -> dict[str, str]:
-    return {target: _TARGET_COLOUR, PATCH_CLASS: _PATCH_COLOUR}
+    return {target: GREEN, PATCH_CLASS: PINK}
 
 
-def _add_legend(figure: Figure, target: str, threshold: float, *more: Patch) -> None:
-    found = [
-        Patch(color=colour, label=f"{name} found, score ≥ {threshold:g}")
-        for name, colour in _colours(target).items()
-    ]
-    figure.legend(handles=[*found, *more], loc="lower center", ncols=3, frameon=False)
-
-
-def _draw_detections(
-    axes: Axes, picture: Image, size: tuple[int, int], found: Detections, target: str
-) -> None:
-    """`size` is the picture's extent in the units of the boxes."""
-    axes.imshow(picture, extent=(0, size[0], size[1], 0))
+def _draw_detections(axes: Axes, frame: Frame, found: Detections, target: str) -> None:
+    _, height, width = frame.pixels.shape
+    axes.imshow(to_picture(frame.pixels), extent=(0, width, height, 0))
     axes.set(xticks=[], yticks=[])
+    for box in frame.truth.counted(target):
+        _outline(axes, box, _TRUTH_COLOUR, ":")
     for box, score, label in found.rows():
         if colour := _colours(target).get(label):
             _outline(axes, box, colour, "-")

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 
+from benchmark import PRODUCT
 from benchmark.errors import UserError, blaming, explain
 from benchmark.hashing import digest, file_digest
 from benchmark.store import write_atomically
@@ -21,7 +22,6 @@ _DATA_SUFFIXES = (
     ".cfg", ".json", ".yaml", ".yml", ".toml", ".png", ".jpg",
 )  # fmt: skip
 _OUR_PACKAGES = ("attacks", "defenses", "benchmark", "leaderboard")
-_PRODUCT = Path(__file__).resolve().parent.parent
 
 _loaded: dict[Path, ModuleType] = {}
 _loading: set[Path] = set()
@@ -106,7 +106,7 @@ class PluginFile:
 
     def _is_a_library(self, package: Path) -> bool:
         """An installed plugin lies beside torch and all the rest, which are no part of it."""
-        if package.parent == _PRODUCT and package.name in (*_OUR_PACKAGES, "patchbench"):
+        if package.parent == PRODUCT and package.name in (*_OUR_PACKAGES, "patchbench"):
             return True
         installed = package.parent.name in {"site-packages", "dist-packages"}
         return installed and package not in self.path.parents

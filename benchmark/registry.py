@@ -10,13 +10,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from benchmark import PRODUCT
 from benchmark.errors import UserError, blaming, unknown_name
 from benchmark.specs import BETWEEN_SPECS, Spec
 
 if TYPE_CHECKING:
     from benchmark.plugin_files import PluginFile
-
-_PRODUCT = Path(__file__).resolve().parent.parent
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Registry:
     @property
     def entries(self) -> dict[str, Entry]:
         """A built-in keeps its name, whatever else claims it."""
-        others = self._installed | self._dropped_in(Path.cwd()) | self._dropped_in(_PRODUCT)
+        others = self._installed | self._dropped_in(Path.cwd()) | self._dropped_in(PRODUCT)
         return self.built_in | {n: e for n, e in others.items() if n not in self.built_in}
 
     def parse(self, text: str) -> Spec:
@@ -125,9 +124,9 @@ class Registry:
         """Beside ours, such a file is in `all`. In the working folder it may be anything."""
         ours = {re.split(r"[.:]", entry.target)[-2] for entry in self.built_in.values()}
         return {
-            file.stem: Entry(str(file), f"From {file}", in_all=root == _PRODUCT)
+            file.stem: Entry(str(file), f"From {file}", in_all=root == PRODUCT)
             for file in sorted((root / f"{self.kind}s").glob("[!_.]*.py"))
-            if root.resolve() != _PRODUCT or file.stem not in ours
+            if root.resolve() != PRODUCT or file.stem not in ours
         }
 
 

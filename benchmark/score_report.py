@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmark.boxes import Detections
 from benchmark.data.coco import read_detections
 from benchmark.data.dataset import Dataset, Truth, class_name
 from benchmark.data.sources import open_source
-from benchmark.metrics import ClassScore, Detections, score_class
+from benchmark.metrics import ClassScore, score_each
 from benchmark.settings import APRule, Scoring
 
 
@@ -35,7 +36,7 @@ def score_classes(
 ) -> ScoreReport:
     label = class_name(label)
     names = {label}.union(*(t.labels.tolist() for t in truths), *(f.labels.tolist() for f in found))
-    classes = {name: score_class(truths, found, name, scoring) for name in sorted(names)}
+    classes = score_each(truths, found, sorted(names), scoring)
     aps = [score.ap for score in classes.values() if score.ap is not None]
     return ScoreReport(
         **classes[label].model_dump(),

@@ -11,14 +11,14 @@ from benchmark.compute import Compute
 from benchmark.context import Context
 from benchmark.contracts import Patches, Victim
 from benchmark.data.dataset import Annotation, Dataset, Truth
-from benchmark.data.frames import Frames, resized, stack
+from benchmark.data.frames import Frames, stack
 from benchmark.data.voc import VOC_CLASSES
 from benchmark.detectors.base import Detector, Learner, trainable
 from benchmark.detectors.networks import BODIES
 from benchmark.detectors.weights import Card, save_weights, untrained
 from benchmark.detectors.yolov2 import YOLOv2
 from benchmark.errors import UserError
-from benchmark.evaluation import Evaluation, evaluate, evaluation_key
+from benchmark.evaluation import Evaluation, evaluate, evaluation_key, in_own_pixels
 from benchmark.job import Job
 from benchmark.latency import detection_seconds
 from benchmark.patches import accepted
@@ -79,12 +79,9 @@ class Workbench:
     def traits(self, defense: Spec) -> tuple[int, float]:
         """How many draws a score of it needs, and the seconds that it takes for an image."""
         if defense not in self._traits:
-            defended, exact, scoring = (
-                self.defended(defense),
-                self.compute.exact,
-                self.suite.scoring,
-            )
-            random = is_random(defended.frozen(exact), image := self.first_image(), scoring)
+            defended, image = self.defended(defense), self.first_image()
+            exact, scoring = self.compute.exact, self.suite.scoring
+            random = is_random(defended.frozen(exact), image, scoring)
             (seconds,) = detection_seconds([defended], image, scoring, exact, _LATENCY_REPEATS)
             self._traits[defense] = DRAWS if random else 1, seconds
         return self._traits[defense]
@@ -153,11 +150,9 @@ class Workbench:
         context = replace(self._context(images), store=replace(self.job.store, read_only=False))
         detections, samples = _stored(self.detector, images, (), context).detections, []
         for sample, found in zip(images.samples, detections, strict=True):
-            sure = found[(found.labels == target) & (found.scores >= scoring.threshold)]
-            width, height = resized(sample, scoring.image_size)
+            sure = in_own_pixels(found.sure(target, scoring.threshold), sample, scoring)
             truth = Truth.of(Annotation(target, box) for box, _, _ in sure.rows())
-            scaled = truth.scaled(sample.width / width, sample.height / height)
-            samples.append(replace(sample, truth=scaled))
+            samples.append(replace(sample, truth=truth))
         return replace(images, format="model-labelled", samples=samples)
 
 

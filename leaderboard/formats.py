@@ -31,9 +31,8 @@ def gather(folders: Sequence[Path], with_published: bool | None) -> list[Record]
     for suite in sorted({protocol.suite for protocol in apart} & suites):
         notice(
             f"Some results on {suite} differ from the published ones in data or protocol. "
-            "To set them "
-            f"among the published defenses, run `patchbench verify --suite {suite}` with "
-            "the same options."
+            "To set them among the published defenses, "
+            f"run `patchbench verify --suite {suite}` with the same options."
         )
     return own + beside
 

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from tabulate import tabulate
-
 from leaderboard.tables import Section, Table
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$!#]")
@@ -16,11 +14,7 @@ def render_markdown(sections: Iterable[Section]) -> str:
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
     """Every cell is taken as plain text. Those after the `text_columns` are aligned right."""
-    align = ["left"] * text_columns + ["right"] * (len(headers) - text_columns)
-    cells = [list(map(escape, row)) for row in rows]
-    return tabulate(
-        cells, list(map(escape, headers)), tablefmt="pipe", colalign=align, disable_numparse=True
-    )
+    return Table(headers, list(rows), text_columns).text("pipe", escape)
 
 
 def escape(name: str) -> str:
@@ -28,10 +22,5 @@ def escape(name: str) -> str:
 
 
 def _section(section: Section) -> str:
-    parts = (
-        table(part.headers, part.rows, part.text_columns)
-        if isinstance(part, Table)
-        else escape(part)
-        for part in section.parts
-    )
+    parts = (p.text("pipe", escape) if isinstance(p, Table) else escape(p) for p in section.parts)
     return "\n\n".join([f"## {escape(section.title)}", *parts])

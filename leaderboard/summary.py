@@ -12,23 +12,12 @@ from benchmark.records import SPLITS, Outcome, Record
 from benchmark.score_report import ScoreReport
 from leaderboard.comparison import ap
 from leaderboard.running import Report
-from leaderboard.tables import DRAWN_NOTE, Table, explain_flags, span
+from leaderboard.tables import DRAWN_NOTE, Table, explain_flags, percent, span
 
 if TYPE_CHECKING:
     from benchmark.forecast import Forecast
 
 _SITINGS = {"person": "", "image": "one patch per image", "background": "on the background"}
-
-
-def percent(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.1f}"
-
-
-def plain(table: Table) -> str:
-    if not table.rows:
-        return "  ".join(table.headers)
-    align = ["left"] * table.text_columns + ["right"] * (len(table.headers) - table.text_columns)
-    return tabulate(table.rows, table.headers, colalign=align, disable_numparse=True)
 
 
 def summarise_run(report: Report) -> str:
@@ -91,20 +80,15 @@ def _notes(outcome: Outcome, cached: bool) -> str:
 
 
 def summarise_forecast(forecasts: Sequence["Forecast"]) -> str:
-    rows = [
-        [
-            f.step,
-            f"unsupported: {f.reason}"
-            if f.reason
-            else "cached"
-            if f.cached
-            else _duration(f.seconds),
-        ]
-        for f in forecasts
-    ]
+    def estimate(step: "Forecast") -> str:
+        if step.reason:
+            return f"unsupported: {step.reason}"
+        return "cached" if step.cached else _duration(step.seconds)
+
+    table = Table(["Step", "Estimate"], [[f.step, estimate(f)] for f in forecasts], 2)
     total = _duration(sum(forecast.seconds for forecast in forecasts))
     return (
-        f"{plain(Table(['Step', 'Estimate'], rows, 2))}\n\n"
+        f"{table.text()}\n\n"
         f"About {total} to go on one device. If it stops, run the same command to resume."
     )
 
@@ -123,7 +107,7 @@ def summarise_store(artifacts: Sequence[Artifact]) -> str:
         ]
         for kind, group in [*kinds.items(), ("all", artifacts)]
     ]
-    return plain(Table(["Kind", "Finished", "Unfinished", "MB", "Longest unused (days)"], rows))
+    return Table(["Kind", "Finished", "Unfinished", "MB", "Longest unused (days)"], rows).text()
 
 
 def _duration(seconds: float) -> str:
@@ -145,7 +129,7 @@ def summarise_scores(report: ScoreReport) -> str:
         for name, score in report.classes.items()
     ]
     headers = ["Class", "AP", "Recall", "False pos.", "Objects"]
-    table = plain(Table(headers, rows))
+    table = Table(headers, rows).text()
     return (
         f"{table}\n\n{report.label} AP: {percent(report.ap)}. Mean AP: {percent(report.mean_ap)}. "
         f"In percent, by the {report.ap_rule} rule, on {report.images} images.\n"
@@ -162,7 +146,7 @@ def summarise_dataset(dataset: Dataset) -> str:
         [
             f"{dataset.format}: {len(dataset.samples)} images, {empty} of them with no objects",
             "",
-            plain(Table(["Class", "Objects", "Ignored"], rows)),
+            Table(["Class", "Objects", "Ignored"], rows).text(),
             "",
             f"Problems: {len(dataset.problems) or 'none'}",
             *(f"  {problem}" for problem in dataset.problems),

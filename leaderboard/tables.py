@@ -1,8 +1,10 @@
 """What a board says, as plain text in tables. Each format then only has to write it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
+
+from tabulate import tabulate
 
 from attacks import REQUIRED
 from benchmark.records import Protocol, Record
@@ -32,6 +34,14 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     text_columns: int = 1
+
+    def text(self, style: str = "simple", escape: Callable[[str], str] = str) -> str:
+        """In one of tabulate's styles."""
+        headers, *rows = ([*map(escape, row)] for row in (self.headers, *self.rows))
+        align = ["left"] * self.text_columns + ["right"] * (len(headers) - self.text_columns)
+        return tabulate(
+            rows, headers, style, colalign=align if rows else None, disable_numparse=True
+        )
 
 
 @dataclass(frozen=True)
@@ -96,9 +106,8 @@ def describe_protocol(protocol: Protocol, detector: str = "", scale: str = "") -
         f"{_RULES[scoring['ap_rule']]} rule, on {unseen.images} images of {unseen.name} "
         f"(copy {unseen.fingerprint[:8]}).{labels} "
         f"Detector: {detector or short_name(protocol.detector)} at {scoring['image_size']} px. "
-        f"Patches: scale {scale or threat['scale']}{physical}, fitted for "
-        f"{fitting['steps']} steps on "
-        f"{seen.images} images of {seen.name}."
+        f"Patches: scale {scale or threat['scale']}{physical}, "
+        f"fitted for {fitting['steps']} steps on {seen.images} images of {seen.name}."
     )
 
 
@@ -111,8 +120,13 @@ def short_name(detector: str) -> str:
     return name + ", trained by the suite" * detector.endswith(", trained by the suite")
 
 
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1f}"
+def number(value: float | None, missing: str = "-") -> str:
+    return missing if value is None else f"{value:.1f}"
+
+
+def percent(value: float | None) -> str:
+    """For a figure that was measured, and may be undefined."""
+    return number(value, "n/a")
 
 
 def span(bounds: tuple[float, float] | None) -> str:

@@ -1,6 +1,10 @@
 """Small inputs that several test files share."""
 
+import threading
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +82,16 @@ def write_pascal(folder, samples):
         text = pascal_text(sample.truth.boxes.astype(int).tolist())
         (folder / "Annotation" / f"{name}.txt").write_text(text, "latin-1")
     return folder
+
+
+@contextmanager
+def serving(folder):
+    """The folder's address on loopback."""
+    handler = partial(SimpleHTTPRequestHandler, directory=folder)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as http:
+        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{http.server_port}"
+        http.shutdown()
 
 
 class Plain(Differentiable):

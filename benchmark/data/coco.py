@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, FiniteFloat, NonNegativeInt, TypeAdapter
 
+from benchmark.boxes import Detections
 from benchmark.data.dataset import Annotation, Box, Dataset, Sample, Truth, class_name
 from benchmark.data.files import ImageFile
 from benchmark.data.layout import LABEL_FOLDERS, relocated
 from benchmark.errors import UserError, blaming
 from benchmark.limits import DATASET_BYTES, read_text
-from benchmark.metrics import Detections
 
 T = TypeVar("T")
 _Id = int | str
@@ -30,7 +31,10 @@ class _Category(BaseModel):
     name: str
 
 
-class _Boxed(BaseModel):
+@dataclass(slots=True)
+class _Boxed:
+    """Not a BaseModel, which takes several times the memory, since a file may hold millions."""
+
     image_id: _Id
     category_id: _Id
     bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
@@ -41,11 +45,13 @@ class _Boxed(BaseModel):
         return left, top, left + width, top + height
 
 
+@dataclass(slots=True)
 class _Object(_Boxed):
     iscrowd: bool | None = False
     ignore: bool | None = False
 
 
+@dataclass(slots=True)
 class _Detection(_Boxed):
     score: FiniteFloat
 

@@ -86,6 +86,10 @@ class Sample:
     height: int
     truth: Truth
 
+    def resized(self, long_side: int) -> tuple[int, int]:
+        scale = long_side / max(self.width, self.height, 1)
+        return max(1, round(self.width * scale)), max(1, round(self.height * scale))
+
     def open(self) -> Image.Image:
         image = self.picture.open()
         if image.size != (self.width, self.height):

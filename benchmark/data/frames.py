@@ -61,7 +61,7 @@ class Frames:
         self._cache = TensorCache(capacity)
 
     def load(self, sample: Sample, long_side: int) -> Frame:
-        width, height = resized(sample, long_side)
+        width, height = sample.resized(long_side)
 
         def decode() -> Tensor:
             return from_picture(sample.open().resize((width, height), Image.Resampling.BILINEAR))
@@ -83,7 +83,7 @@ def by_shape(samples: Sequence[Sample], long_side: int) -> list[list[Sample]]:
     """Groups that pad to one shape. In their batches, no image's padding depends on another's."""
     groups: dict[tuple[int, ...], list[Sample]] = defaultdict(list)
     for sample in samples:
-        groups[tuple(map(_padded, resized(sample, long_side)))].append(sample)
+        groups[tuple(map(_padded, sample.resized(long_side)))].append(sample)
     return list(groups.values())
 
 
@@ -115,11 +115,6 @@ def from_picture(image: Image.Image) -> Tensor:
 
 def to_picture(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).numpy(force=True))
-
-
-def resized(sample: Sample, long_side: int) -> tuple[int, int]:
-    scale = long_side / max(sample.width, sample.height, 1)
-    return max(1, round(sample.width * scale)), max(1, round(sample.height * scale))
 
 
 def _padded(length: int) -> int:

@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image
 
 from benchmark.data.dataset import Dataset, Sample
+from benchmark.data.tagging import GREEN, ORANGE, Tag, tagged
 from benchmark.errors import UserError
 
 _COLUMNS, _ROWS, _TILE = 4, 2, 360
-_COUNTED, _IGNORED = "#00e676", "#ffab40"
 
 
 def inspected(dataset: Dataset) -> tuple[Dataset, list[Sample]]:
@@ -47,16 +47,8 @@ def _fault(sample: Sample) -> str | None:
 
 
 def _tile(sample: Sample) -> Image.Image:
-    tile = ImageOps.contain(sample.open(), (_TILE - 8, _TILE - 8))
-    pen, font, scale = ImageDraw.Draw(tile), ImageFont.load_default(12), tile.width / sample.width
-
-    def tag(corner: tuple[float, float], text: str, colour: str) -> None:
-        pen.rectangle(pen.textbbox(corner, text, font), colour)
-        pen.text(corner, text, "black", font)
-
-    for label, box, ignore, _ in sample.truth.scaled(scale, scale).rows():
-        colour = _IGNORED if ignore else _COUNTED
-        pen.rectangle(box, outline=colour, width=2)
-        tag(box[:2], f"{label} (ignored)" if ignore else label, colour)
-    tag((2, tile.height - 16), sample.id, "white")
-    return tile
+    tags = (
+        Tag(box, f"{label} (ignored)", ORANGE) if ignore else Tag(box, label, GREEN)
+        for label, box, ignore, _ in sample.truth.rows()
+    )
+    return tagged(sample, _TILE - 8, tags, caption=sample.id)

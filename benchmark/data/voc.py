@@ -28,9 +28,8 @@ def parse(path: Path, size: tuple[int, int]) -> list[Annotation]:
         if min(width, height) > 1 and max(abs(width - size[0]), abs(height - size[1])) > 1:
             raise ValueError(
                 f"its boxes are for {width} x {height} pixels, but the upright image is "
-                f"{size[0]} x "
-                f"{size[1]}. Was it resized or rotated since? If the boxes are right, "
-                "correct <size>."
+                f"{size[0]} x {size[1]}. Was it resized or rotated since? "
+                "If the boxes are right, correct <size>."
             )
         return [_annotation(element) for element in root.findall("object")]
 

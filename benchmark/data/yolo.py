@@ -87,10 +87,8 @@ class Reader:
         described = dict(_descriptions(files))
         self._source = next(iter(described), None)
         first = described[self._source] if self._source else Description()
-        self.categories, self._has_poses = (
-            first.categories,
-            any(d.kpt_shape for d in described.values()),
-        )
+        self.categories = first.categories
+        self._has_poses = any(description.kpt_shape for description in described.values())
         for file, other in described.items():
             if other.categories != self.categories:
                 raise UserError(

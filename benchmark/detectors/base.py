@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import batched_nms
 
+from benchmark.boxes import Detections
 from benchmark.compute import Compute
 from benchmark.data.dataset import Truth
 from benchmark.detectors.candidates import Candidates
 from benchmark.errors import UnsupportedError
 from benchmark.hashing import digest
-from benchmark.metrics import Detections
 from benchmark.settings import Scoring
 
 

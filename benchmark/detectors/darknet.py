@@ -127,7 +127,7 @@ def _read_weights(path: Path, cfg: Path, totals: list[int], backbone: bool) -> T
         cure = (
             "If it is a backbone, add backbone=true."
             if count in totals
-            else ("It is cut short, is not a weights file, or is for another network.")
+            else "It is cut short, is not a weights file, or is for another network."
         )
         raise UserError(
             f"{path} holds {count:,.0f} values, and {cfg.name} needs {totals[-1]:,}. {cure}"

@@ -40,11 +40,8 @@ class Layer(NamedTuple):
 class MaxPool(nn.Module):
     def __init__(self, size: int, stride: int, padding: int) -> None:
         super().__init__()
-        self.size, self.stride, self.sides = (
-            size,
-            stride,
-            [padding // 2, padding - padding // 2] * 2,
-        )
+        self.size, self.stride = size, stride
+        self.sides = [padding // 2, padding - padding // 2] * 2
 
     def forward(self, features: Tensor) -> Tensor:
         return max_pool2d(pad(features, self.sides, value=-torch.inf), self.size, self.stride)

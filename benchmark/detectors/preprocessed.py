@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmark.boxes import Detections
 from benchmark.detectors.base import Detector, Differentiable, Split, differentiable
 from benchmark.detectors.candidates import Candidates
 from benchmark.errors import UserError
-from benchmark.metrics import Detections
 from benchmark.settings import Scoring
 
 Transform = Callable[[Tensor], Tensor]

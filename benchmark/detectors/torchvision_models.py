@@ -16,13 +16,13 @@ from torch.nn.utils.rnn import pad_sequence
 from torchvision import models
 from torchvision.models import detection
 
+from benchmark.boxes import Detections
 from benchmark.compute import upload
 from benchmark.data.dataset import Truth, class_name
 from benchmark.data.names import read_names
 from benchmark.detectors.base import Detector, Differentiable, Trainable, as_detections
 from benchmark.detectors.candidates import Candidates
 from benchmark.errors import UserError, blaming, unknown_name
-from benchmark.metrics import Detections
 from benchmark.settings import Scoring
 
 _NO_CLASS = {"__background__", "background", "n/a"}

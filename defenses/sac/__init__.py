@@ -14,6 +14,7 @@ from torch.nn.functional import interpolate, softplus
 
 from attacks.adaptive import evading
 from attacks.inria_patch import InriaPatch, InriaPatchSteps
+from benchmark.boxes import Detections
 from benchmark.catalogue import SHIPPED
 from benchmark.context import Context
 from benchmark.contracts import Defense, Setup
@@ -22,7 +23,6 @@ from benchmark.detectors.candidates import Candidates
 from benchmark.detectors.layers import fold_convolutions
 from benchmark.detectors.preprocessed import straight_through
 from benchmark.detectors.weights import load_weights
-from benchmark.metrics import Detections
 from benchmark.settings import Scoring, Stage, Training
 from benchmark.steps import Step
 from defenses.sac.completion import completed

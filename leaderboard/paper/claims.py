@@ -92,10 +92,8 @@ def _adyolo_claims(found: Findings) -> list[Claim]:
         if name in clean and found.measurements.class_ap
     }
     cases = [found.ap("adyolo", attack, split) for split, attack in TABLE_3]
-    patch_ap, attacked = (
-        found.record("adyolo", "p1").patch_ap or 0.0,
-        found.ap("adyolo", "whitebox"),
-    )
+    patch_ap = found.record("adyolo", "p1").patch_ap or 0.0
+    attacked = found.ap("adyolo", "whitebox")
     latency = {found.names[d]: found.measurements.costs[d].latency_ms for d in ("none", "adyolo")}
     return [
         Claim(
@@ -150,11 +148,8 @@ def _comparisons(found: Findings) -> list[Claim]:
     attacked = {name: found.ap(defense, "whitebox") for defense, name in found.names.items()}
     trained = {found.names[defense]: attacked[found.names[defense]] for defense in rounds}
     best = max(trained, key=trained.__getitem__)
-    ours, last, name = (
-        found.measurements.costs["adyolo"],
-        found.measurements.costs[rounds[-1]],
-        found.names[rounds[-1]],
-    )
+    costs, name = found.measurements.costs, found.names[rounds[-1]]
+    ours, last = costs["adyolo"], costs[rounds[-1]]
     alone = {
         "Ad-YOLO": ours.training_seconds / 60,
         name: (last.training_seconds + last.prior_training_seconds) / 60,

@@ -5,14 +5,13 @@ from pathlib import Path
 from tabulate import tabulate
 
 from attacks.inria_patch import FOLDER, InriaPatch, Manifest
-from benchmark.data.frames import stack
 from benchmark.detectors.base import Detector, trainable
 from benchmark.detectors.yolov2 import YOLOv2
 from benchmark.forecast import forecast
 from benchmark.grid import board_folder
 from benchmark.job import Job
 from benchmark.latency import detection_seconds
-from benchmark.metrics import precision_curve
+from benchmark.metrics import precision_curve, score_each
 from benchmark.pictures import draw_gallery, draw_sheet
 from benchmark.placement import PATCH_CLASS
 from benchmark.progress import notice
@@ -44,9 +43,7 @@ def reproduce(job: Job, out: Path, photos: bool) -> str:
     names = model_names(job.suite.patch_set.rounds)
     models = {str(defense): bench.defended(defense) for defense in plan.defenses}
     for defense, model in models.items():
-        if isinstance(
-            model, YOLOv2
-        ):  # Other detectors have no weights file, and stay in the store.
+        if isinstance(model, YOLOv2):  # Others have no weights file, and stay in the store.
             file = f"{names[defense].lower().replace('-', '')}.safetensors"
             bench.save_model(model, folder / "models" / file)
     source = InriaPatch(bench.detector, bench.context)
@@ -83,18 +80,16 @@ def _class_ap(
     if plan.all_classes is None:
         return {}
     rule = bench.suite.scoring.model_copy(update={"ap_rule": "voc07"})  # As VOC2007 is reported.
-    found = {defense: bench.evaluate(model, plan.all_classes) for defense, model in models.items()}
-    return {
-        defense: {name: evaluation.score(name, rule).ap for name in bench.detector.classes}
-        for defense, evaluation in found.items()
-    }
+    aps = {}
+    for defense, model in models.items():
+        found = bench.evaluate(model, plan.all_classes)
+        scores = score_each(found.truths, found.detections, bench.detector.classes, rule)
+        aps[defense] = {name: score.ap for name, score in scores.items()}
+    return aps
 
 
 def _costs(bench: Workbench, models: dict[str, Detector], manifest: Manifest) -> dict[str, Cost]:
-    exact, scoring = bench.context.compute.exact, bench.suite.scoring
-    image = stack(
-        bench.context.frames.load_all(bench.splits.i1.samples[:1], scoring.image_size), exact.device
-    )
+    image, exact, scoring = bench.first_image(), bench.compute.exact, bench.suite.scoring
     latencies = detection_seconds(list(models.values()), image, scoring, exact, _LATENCY_REPEATS)
     # M0 is where every defense starts, so its own training is no part of their cost.
     trainings = [0.0, *(trainable(model).recipe["seconds"] for model in list(models.values())[1:])]

@@ -7,8 +7,7 @@ from leaderboard.markdown import escape, table
 from leaderboard.paper.claims import OBJECTIVES, TABLE_3, Findings, judge
 from leaderboard.paper.differences import differences
 from leaderboard.paper.measurements import Measurements
-from leaderboard.summary import percent
-from leaderboard.tables import DRAWN_NOTE, describe_protocol
+from leaderboard.tables import DRAWN_NOTE, describe_protocol, percent
 
 _VERDICTS = {True: "held", False: "did not hold", None: "not testable here"}
 _PAPER_CLEAN = {"M0": "88.03*", "Ad-YOLO": "86.58*"}
@@ -23,9 +22,8 @@ def render_report(records: Sequence[Record], measurements: Measurements) -> str:
         'Ji, Feng, Xie, Xiang and Liu, "Adversarial YOLO: Defense Human Detection Patch Attacks '
         'via Detecting Adversarial Patches", 2021 (arXiv 2103.08860). A figure of theirs marked '
         "with an asterisk comes from secondary notes on the paper.",
-        f"{escape(describe_protocol(protocol))} Each figure is from one seed. The control "
-        "is M0 with "
-        "Ad-YOLO's extra training and no patches.",
+        f"{escape(describe_protocol(protocol))} Each figure is from one seed. "
+        "The control is M0 with Ad-YOLO's extra training and no patches.",
         *(f"Skipped: {name}. {reason}" for name, reason in measurements.skipped.items()),
         "## Claims",
         *_caveats(protocol),

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from benchmark.boxes import Detections
 from benchmark.data.dataset import Annotation, Truth
 from benchmark.hashing import stream
-from benchmark.metrics import Detections, mistaken_share, resampled_aps, score_class, seen_objects
+from benchmark.metrics import mistaken_share, resampled_aps, score_class, seen_objects
 from benchmark.score_report import score_files
 from benchmark.settings import Scoring
 from tests.helpers import people

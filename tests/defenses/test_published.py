@@ -6,11 +6,11 @@ import torch
 from torch.nn.functional import cosine_similarity
 
 from attacks.thys import OBJECTIVES
+from benchmark.boxes import Detections, share_inside
 from benchmark.data.frames import stack
 from benchmark.data.sources import open_source
 from benchmark.evaluation import attacked_frames, evaluate
 from benchmark.fitting import PatchFitter
-from benchmark.metrics import Detections, share_inside
 from benchmark.patches import load_patch
 from benchmark.settings import Scoring
 from defenses.art import Jpeg, Smoothing, Squeezing

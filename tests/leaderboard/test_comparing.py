@@ -53,7 +53,10 @@ def test_published_rows_join_a_matching_board_and_verify_brings_them_to_another(
     assert "| m1" in patchbench("leaderboard").stdout
     assert "| m1" not in patchbench("leaderboard", "--no-published").stdout
     shutil.rmtree(tmp_path / "cache")
+    (fitted,) = (tmp_path / "published").glob("*/m1-whitebox-*/I1.record.json")
+    fitted.write_text(json.dumps(json.loads(fitted.read_text()) | {"flags": ["zero-gradient"]}))
     same = patchbench("verify", *SMALL, "--out", "same")
+    assert "zero-gradient (whitebox)" in patchbench("leaderboard", "same", "--no-published").stdout
     assert (same.stdout.count("+0.0"), "Fitting" in same.stderr) == (2, False)
     other = ("--limit", 2, "--steps", 1, "--out", "other")
     patchbench("run", "--defense", "none", "--attack", "noise", *other)

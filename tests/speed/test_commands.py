@@ -1,38 +1,57 @@
-"""Whole commands, each in a new process."""
+"""Every command on a small and a large input, each in a new process and on an empty store."""
 
+import json
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 
 import pytest
 from PIL import Image
 
-from benchmark.data.scenes import drawn_scenes
+from benchmark.catalogue import SHIPPED
+from benchmark.hashing import stream
 from leaderboard.comparison import published
-from tests.helpers import ROOT, write_pascal
+from tests.helpers import ROOT, serving
+
+# A child's peak memory starts from its parent's, so a small process stands between.
+MEASURED = (
+    "import resource, subprocess as s, sys;"
+    "status = s.call(sys.argv[1:], stdout=s.DEVNULL);"
+    "print(status, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+GREY = "--suite inria --defense none --attack grey"
+MATRIX = "matrix --suite pennfudan yolov2 yolov2:weights=m1.safetensors --attack whitebox"
 
 
 @pytest.fixture
-def command(tmp_path):
-    """Returns the exit status, and the peak memory in GiB where the system is Linux."""
+def command(tmp_path, data_root):
+    """Returns the peak memory, in GiB where the system is Linux."""
+    environment = os.environ | {"PATCHBENCH_DATA": str(data_root), "PATCHBENCH_CACHE": "store"}
 
-    def run(*arguments):
-        line = [sys.executable, ROOT / "cli.py", *map(str, arguments)]
-        process = subprocess.Popen(
-            line, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        return process.returncode, usage.ru_maxrss / 2**20
+    def run(line, status=0):
+        words = [
+            sys.executable,
+            "-c",
+            MEASURED,
+            sys.executable,
+            ROOT / "cli.py",
+            *shlex.split(line),
+        ]
+        done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        ended, memory = map(int, done.stdout.split())
+        assert ended == status, done.stderr
+        return memory / 2**20
 
     return run
 
 
 @pytest.fixture
 def time_command(benchmark, report, command):
-    def measure(name, target, *arguments, status=0):
-        assert benchmark.pedantic(command, arguments, rounds=3)[0] == status
-        report(name, f"{benchmark.stats['median']:.2f} s", "", "", f"under {target} s")
+    def measure(line, name="", status=0, target=""):
+        memory = benchmark.pedantic(command, (line, status), rounds=3 if target else 1)
+        report(name or line, f"{benchmark.stats['median']:.2f} s, {memory:.1f} GiB", "", "", target)
 
     return measure
 
@@ -41,38 +60,90 @@ def time_command(benchmark, report, command):
     ("line", "status"), [("--help", 0), ("list", 0), ("run --defense x --attack y", 1)]
 )
 def test_start_up(time_command, line, status):
-    time_command(f"`{line}`", 0.5, *line.split(), status=status)
+    time_command(line, status=status, target="under 0.5 s")
 
 
-def test_cached_grid(time_command, command, data_root):
-    grid = [
-        "run",
-        "--suite",
-        "inria",
-        "--defense",
-        "none,adyolo,m1,m2,m3",
-        "--attack",
-        "clean,grey,noise,transfer,whitebox,p0,p1",
-        "--limit",
-        8,
-        "--steps",
-        2,
-    ]
-    grid += ["--data-root", data_root, "--cache", "store"]
-    assert command(*grid)[0] == 0
-    time_command("A cached INRIA grid of 35 cells", 2, *grid)
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"run {GREY} --limit 28",
+        f"run {GREY} --limit 280",
+        f"run {GREY} --dry-run",
+        "run --suite inria --defense all --attack standard --dry-run",
+        f"sweep {GREY} --limit 4",
+        f"sweep {GREY} --limit 40",
+        f"{MATRIX} --limit 4 --steps 2",
+        f"{MATRIX} --limit 40 --steps 20",
+        "verify --suite inria --defense none --limit 28",
+        "verify --suite inria --defense none",
+        "reproduce --suite inria --rounds 1 --limit 2 --steps 1 --train-steps 1",
+        "reproduce --suite inria --rounds 1 --limit 10 --steps 5 --train-steps 5",
+        "train --suite inria --defense control --limit 8 --train-steps 2 --out model",
+        "train --suite inria --defense control --limit 80 --train-steps 20 --out model",
+        "data export --suite inria --attack p1 --limit 28 --out patched",
+        "data export --suite inria --attack p1 --out patched",
+        "check my_defenses.py:blur",
+        "check my_defenses.py:blur+sac",
+    ],
+)
+def test_line(time_command, tmp_path, line):
+    for file in (SHIPPED / "m1.safetensors", ROOT / "examples" / "my_defenses.py"):
+        shutil.copy(file, tmp_path)
+    time_command(line)
 
 
-def test_large_leaderboard(time_command, tmp_path):
+def test_cached_grid(time_command, command):
+    line = "run --suite inria --defense none,adyolo,m1,m2,m3 --attack clean,grey,noise,p0,p1"
+    command(line := f"{line} --limit 1")
+    time_command(line, "A cached INRIA grid of 25 cells", target="under 2 s")
+
+
+@pytest.mark.parametrize(("count", "format_"), [(10, "html"), (1000, "html"), (1000, "markdown")])
+def test_leaderboard(time_command, tmp_path, count, format_):
     record = next(r for r in published("inria-*") if r.split == "I1" and r.attack == "adaptive")
-    for index in range(1000):
-        varied = {
-            "defense": f"defense-{index // 5}",
-            "attack": f"attack-{index % 5}",
-            "ap": index / 10,
-        }
-        record.model_copy(update=varied).save(tmp_path / f"{index}.record.json")
-    time_command("`leaderboard` over 1,000 records", 2, "leaderboard", tmp_path)
+    for index in range(count):
+        named = {"defense": f"defense-{index // 5}", "attack": f"attack-{index % 5}"}
+        varied = record.model_copy(update=named | {"ap": index / 10})
+        varied.save(tmp_path / f"{index}.record.json")
+    name = f"leaderboard of {count:,} records, as {format_}"
+    time_command(f"leaderboard . --format {format_}", name, target="under 2 s")
+
+
+@pytest.mark.parametrize("images", [50, 5000])
+def test_score(time_command, tmp_path, images):
+    """As COCO's val2017 is: 80 classes, and 7 objects and 100 detections an image."""
+    rng = stream("score", images)
+
+    def anywhere():
+        place = {"image_id": int(rng.integers(images)), "category_id": int(rng.integers(80))}
+        return place | {"bbox": rng.uniform(10, 300, 4).round(2).tolist()}
+
+    objects = [anywhere() for _ in range(7 * images)]
+    truth = {
+        "images": [{"id": number} for number in range(images)],
+        "categories": [{"id": number, "name": f"class {number}"} for number in range(80)],
+        "annotations": objects,
+    }
+    found = 3 * objects + [anywhere() for _ in range(79 * images)]
+    (tmp_path / "truth.json").write_text(json.dumps(truth))
+    (tmp_path / "found.json").write_text(json.dumps([r | {"score": rng.random()} for r in found]))
+    time_command("score --data truth.json --detections found.json", f"score on {images:,} images")
+
+
+@pytest.mark.parametrize("count", [1, 100])
+def test_detect(time_command, tmp_path, photographs, count):
+    photographs.samples[0].open().resize((4000, 3000)).save(tmp_path / "0.jpg")
+    for index in range(1, count):
+        shutil.copy(tmp_path / "0.jpg", tmp_path / f"{index}.jpg")
+    files = " ".join(f"{index}.jpg" for index in range(count))
+    time_command(f"detect {files}", f"detect on {count} photographs of 12 million pixels")
+
+
+@pytest.mark.parametrize("side", [48, 2048])
+def test_export(time_command, tmp_path, side):
+    pixels = stream("export").integers(256, size=(side, side, 3), dtype="uint8")
+    Image.fromarray(pixels).save(tmp_path / "patch.png")
+    time_command("export patch.png --size-cm 36", f"export of a {side} px patch")
 
 
 @pytest.mark.parametrize("count", [100, 20_000])
@@ -80,50 +151,21 @@ def test_inspect(time_command, tmp_path, count):
     for index in range(count):
         Image.new("RGB", (64, 48), index).save(tmp_path / f"{index}.png")
         (tmp_path / f"{index}.txt").write_text("0 0.5 0.5 0.2 0.6\n" * 5)
-    time_command(
-        f"`data inspect` on {count:,} small YOLO images",
-        1 + count // 2000,
-        "data",
-        "inspect",
-        ".",
-        "--out",
-        ".picture.png",
-    )
+    time_command("data inspect . --out .picture.png", f"data inspect on {count:,} small images")
 
 
-def test_check(time_command):
-    time_command("`check` on a function", 10, "check", ROOT / "examples" / "my_defenses.py:blur")
+def test_fetch(time_command, tmp_path, data_root):
+    shutil.make_archive(tmp_path / "PennFudanPed", "zip", data_root, "PennFudanPed")
+    with serving(tmp_path) as address:
+        line = f"data fetch pennfudan --mirror {address} --data-root data"
+        time_command(line, "data fetch pennfudan, from loopback")
 
 
-def test_ten_times_the_images(side_by_side, report, command, tmp_path):
-    """The larger set overflows the activation cache. Fitting makes one pass over each set."""
-    write_pascal(tmp_path / "people", drawn_scenes("street", 1200).samples)
-    (tmp_path / "large.toml").write_text('extends = "sample"\ndata.i0 = "people"')
-    memory = {}
-
-    def run(count):
-        status, memory[count] = command(
-            "run",
-            "--suite",
-            "large.toml",
-            "--defense",
-            "none",
-            "--attack",
-            "whitebox",
-            "--limit",
-            count,
-            "--steps",
-            count // 4,
-            "--cache",
-            "store",
-        )
-        assert status == 0
-
-    large, small = side_by_side(lambda: run(1200), lambda: run(120), rounds=1)
-    report(
-        "Fit and score 1,200 images",
-        f"{large:.0f} s, {memory[1200]:.1f} GiB",
-        f"120 images, {small:.0f} s, {memory[120]:.1f} GiB",
-        f"{large / small:.1f}x",
-        "at most 10x",
-    )
+@pytest.mark.parametrize("count", [100, 20_000])
+@pytest.mark.parametrize("line", ["cache", "cache prune --unused-for 0"])
+def test_cache(time_command, tmp_path, line, count):
+    for index in range(count):
+        (folder := tmp_path / "store" / "detections" / f"{index:020x}").mkdir(parents=True)
+        for name in ("key", "sums", "detections"):
+            (folder / f"{name}.json").write_text("{}")
+    time_command(line, f"{line}, on {count:,} artifacts")

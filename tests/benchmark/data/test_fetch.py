@@ -1,9 +1,6 @@
 import hashlib
 import shutil
 import tarfile
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -12,7 +9,7 @@ from benchmark.data.fetch import fetch
 from benchmark.data.scenes import drawn_scenes
 from benchmark.data.sources import read_path
 from benchmark.errors import UserError
-from tests.helpers import write_pascal
+from tests.helpers import serving, write_pascal
 
 
 @pytest.fixture
@@ -22,12 +19,8 @@ def server(tmp_path):
     write_pascal(served / "People", drawn_scenes("street", 2).samples)
     for kind in ("tar", "zip"):
         shutil.make_archive(served / "People", kind, served, "People")
-    with ThreadingHTTPServer(
-        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served)
-    ) as http:
-        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{http.server_port}"
-        http.shutdown()
+    with serving(served) as address:
+        yield address
 
 
 def download(url, checksum=None, images=2):
@@ -69,3 +62,12 @@ def test_the_users_own_files_are_kept(server, tmp_path):
     folder = fetch(download(f"{server}/People.zip"), tmp_path / "data")
     assert corrected.read_text() == "corrected"
     assert len(list(folder.rglob("street-*"))) == 4
+
+
+@pytest.mark.parametrize("name", ["People.tar", "People.zip"])
+@pytest.mark.parametrize("limit", ["ARCHIVE_BYTES", "ARCHIVE_FILES"])
+def test_an_archive_past_a_limit_is_refused(server, tmp_path, monkeypatch, name, limit):
+    monkeypatch.setattr(f"benchmark.data.fetch.{limit}", 3)
+    with pytest.raises(UserError, match="over the limit"):
+        fetch(download(f"{server}/{name}"), tmp_path / "data")
+    assert not (tmp_path / "data" / "People").exists()

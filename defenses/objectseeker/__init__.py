@@ -5,7 +5,7 @@ patch, and sure boxes from such views are added where the plain image gave none.
 """
 
 import math
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,13 @@ from pydantic import Field
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
+from benchmark.boxes import Detections, iou, share_inside
 from benchmark.context import Context
 from benchmark.contracts import Defense
 from benchmark.detectors.base import Detector, Differentiable, differentiable
 from benchmark.detectors.candidates import Candidates
-from benchmark.metrics import Detections, iou, share_inside
 from benchmark.settings import Fraction, Scoring
+from defenses.objectseeker.splicing import Recording, Spliced
 
 _EXPLAINED = 0.6  # A masked view's box that lies this far inside a plain one adds nothing.
 _SAME_OBJECT = 0.9
@@ -35,6 +36,18 @@ class ObjectSeeker(Defense):
         return _Seeker(detector, self._lines, self._confidence)
 
 
+class _View(NamedTuple):
+    axis: int
+    line: int
+    keeps_start: bool
+
+    def mask(self, images: Tensor) -> Tensor:
+        """1 x H x W, true where the view keeps the image."""
+        before = torch.arange(images.shape[self.axis], device=images.device) < self.line
+        kept = before if self.keeps_start else ~before
+        return (kept[:, None] if self.axis == 2 else kept).expand(1, *images.shape[2:])
+
+
 class _Seeker(Differentiable):
     half_precision = True
     has_surrogate = True
@@ -47,31 +60,34 @@ class _Seeker(Differentiable):
 
     def candidates(self, images: Tensor) -> Candidates:
         """One view of each image, at random. A maximum over views would have no gradient."""
-        masks = self._masks(images)
+        masks = torch.stack([view.mask(images) for view in self._views(images)])
         chosen = masks[torch.randint(len(masks), (len(images),))]
         chosen[torch.rand(len(images)) < _PLAIN_SHARE] = True
         return differentiable(self.inner).candidates(images * chosen)
 
     def detect(self, images: Tensor, scoring: Scoring) -> list[Detections]:
         sure = scoring.model_copy(update={"score_floor": self._confidence})
-        views = [self.inner.detect(images * mask, sure) for mask in self._masks(images)]
+        with Recording() as black:
+            self.inner.detect(torch.zeros_like(images[:1]), sure)
+        with Recording() as whole:
+            views = [self.inner.detect(images.clone(), scoring)]
+        for view in self._views(images):
+            head, tail = (whole, black) if view.keeps_start else (black, whole)
+            with Spliced(head, tail, view.axis, view.line / images.shape[view.axis]):
+                views.append(self.inner.detect(images * view.mask(images), sure))
         return [
             merge(plain, Detections.joined(masked), scoring)
-            for plain, *masked in zip(self.inner.detect(images, scoring), *views, strict=True)
+            for plain, *masked in zip(*views, strict=True)
         ]
 
-    def _masks(self, images: Tensor) -> Tensor:
-        """Views x 1 x H x W, true where a view keeps the image."""
-        height, width = images.shape[2:]
-        rows = torch.arange(height, device=images.device)[:, None].expand(1, height, width)
-        columns = torch.arange(width, device=images.device).expand(1, height, width)
-        before = [
-            place < line
-            for place, length in ((rows, height), (columns, width))
-            for step in [math.ceil(length / (self._lines + 1))]
-            for line in range(step, length, step)
+    def _views(self, images: Tensor) -> list[_View]:
+        return [
+            _View(axis, line, keeps_start)
+            for keeps_start in (True, False)
+            for axis in (2, 3)
+            for step in [math.ceil(images.shape[axis] / (self._lines + 1))]
+            for line in range(step, images.shape[axis], step)
         ]
-        return torch.stack([*before, *(~side for side in before)])
 
 
 def merge(plain: Detections, masked: Detections, scoring: Scoring) -> Detections:
