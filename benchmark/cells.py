@@ -66,9 +66,8 @@ class CellRun:
         bench, attack = self._bench, self._cell.attack
         made = bench.attack(self._defended, attack)
         history = made.history
-        flags = [ZERO_GRADIENT] * made.blind + [NOT_CONVERGED] * bool(
-            history and history.is_still_falling()
-        )
+        raised = {ZERO_GRADIENT: made.blind, NOT_CONVERGED: history and history.is_still_falling()}
+        flags = [flag for flag, applies in raised.items() if applies]
         version = make_attack(bench.job.attacks, attack).version
         return made, _Origin(version, bool(history and history.surrogate), flags)
 
@@ -135,9 +134,8 @@ class CellRun:
 
     @cached_property
     def _flags(self) -> list[str]:
-        return (
-            self._origin.flags + [RANDOM] * (self._draws > 1) + [NO_EFFECT] * self._has_no_effect()
-        )
+        raised = {RANDOM: self._draws > 1, NO_EFFECT: self._has_no_effect()}
+        return self._origin.flags + [flag for flag, applies in raised.items() if applies]
 
     def _has_no_effect(self) -> bool:
         bench, made = self._bench, self._made

@@ -94,12 +94,10 @@ def seen_objects(
     truths: Sequence[Truth], detections: Sequence[Detections], label: str, scoring: Scoring
 ) -> np.ndarray:
     """For each object that counts, whether a detection at the threshold matches it."""
+    sure = (found.sure(label, scoring.threshold).boxes for found in detections)
     seen = [
-        (
-            iou(truth.counted(label), found.sure(label, scoring.threshold).boxes)
-            >= scoring.match_iou
-        ).any(axis=1)
-        for truth, found in zip(truths, detections, strict=True)
+        (iou(truth.counted(label), boxes) >= scoring.match_iou).any(axis=1)
+        for truth, boxes in zip(truths, sure, strict=True)
     ]
     return np.concatenate(seen)
 

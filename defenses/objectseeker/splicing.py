@@ -100,14 +100,16 @@ class Spliced(TorchFunctionMode):
 
 
 def _is_layer(func: Callable[..., Any], args: Sequence[Any]) -> bool:
-    """A call as `nn.Conv2d` makes it, on a float32 batch that NumPy can read."""
+    """A call as `nn.Conv2d` makes it, on a float32 batch that NumPy can read, in which no cell
+    reads padding alone."""
+    if func is not conv2d or len(args) != 7 or torch.is_grad_enabled():
+        return False
+    features, weight, bias, stride, padding, dilation, _ = args
     return (
-        func is conv2d
-        and len(args) == 7
-        and all(isinstance(part, nn.Parameter | None) for part in args[1:3])
-        and all(isinstance(pair, tuple) for pair in args[3:6])
-        and (args[0].is_cpu, args[0].dtype, args[0].dim()) == (True, torch.float32, 4)
-        and not torch.is_grad_enabled()
+        (features.is_cpu, features.dtype, features.dim()) == (True, torch.float32, 4)
+        and all(isinstance(part, nn.Parameter | None) for part in (weight, bias))
+        and all(isinstance(pair, tuple) for pair in (stride, padding, dilation))
+        and all(padding[i] <= dilation[i] * (weight.shape[2 + i] - 1) for i in (0, 1))
     )
 
 

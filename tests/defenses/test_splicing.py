@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -45,6 +45,7 @@ def spliced(network, axis, line, share, size=(70, 61)):
     return ours, true, less.get_total_flops() / whole.get_total_flops()
 
 
+@example(nn.Conv2d(2, 2, 1, 4, 3), nn.Conv2d(2, 2, 1), False, 3, 61, 1.0)
 @given(LAYERS, LAYERS, st.booleans(), AXES, st.integers(0, 61), st.floats(0, 1))
 def test_splicing_changes_no_output_wherever_the_line_is_said_to_be(
     first, second, far_seeing, axis, line, share
