@@ -37,6 +37,7 @@ def track(
         TimeRemainingColumn(elapsed_when_finished=True),
         console=_console,
         refresh_per_second=2,
+        speed_estimate_period=600,  # Seconds. With items slower than this, it shows no time left.
         redirect_stdout=False,
     )
     task = bar.add_task(label, total=total, completed=done)
