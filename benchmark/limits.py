@@ -5,6 +5,7 @@ from pathlib import Path
 _MIB, _GIB = 1 << 20, 1 << 30
 
 IMAGE_PIXELS = 256_000_000
+PATCH_SIDE = 2048
 SETTINGS_BYTES = _MIB  # A suite, a cfg, a data.yaml, a palette or a list of class names.
 LABEL_BYTES = 16 * _MIB  # One image's labels, or a record.
 DATASET_BYTES = _GIB  # A COCO file, a file of detections, or a list of images.

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from benchmark.data.files import ImageFile
+from benchmark.data.files import open_patch
 from benchmark.data.frames import from_picture, to_bytes, to_picture
 from benchmark.errors import UserError
 from benchmark.hashing import bytes_digest, digest
-from benchmark.settings import MAX_PATCH_SIDE
 from benchmark.store import write_atomically
 
 
@@ -40,11 +39,4 @@ def save_patch(patch: Tensor, path: Path) -> None:
 
 
 def load_patch(path: Path) -> Tensor:
-    file = ImageFile(path)
-    width, height = file.size()
-    if width != height or width > MAX_PATCH_SIDE:
-        raise UserError(
-            f"{path} is {width} x {height}. Crop or resize it to a square of at most "
-            f"{MAX_PATCH_SIDE} px."
-        )
-    return from_picture(file.open()).contiguous() / 255
+    return from_picture(open_patch(path)).contiguous() / 255

@@ -8,9 +8,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from PIL import Image
 
-from benchmark.data.frames import to_bytes, to_picture
+from benchmark.data.files import open_patch
 from benchmark.errors import UserError
-from benchmark.patches import load_patch
 from benchmark.store import write_atomically
 
 _PAGES = {
@@ -31,7 +30,7 @@ def write_print_sheet(patch: Path, size_cm: float, out: Path) -> str:
     )
     if page is None:
         raise UserError(f"--size-cm {size_cm:g} fits no page. The largest, A0, holds 82 cm.")
-    picture = to_picture(to_bytes(load_patch(patch)))
+    picture = open_patch(patch)
     if picture.width < _PRINT_PIXELS:
         # The patch was fitted as a bilinear surface, so it is printed as one and not as blocks.
         picture = picture.resize((_PRINT_PIXELS,) * 2, Image.Resampling.BILINEAR)

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from benchmark.data.dataset import class_name
+from benchmark.limits import PATCH_SIDE
 
 APRule = Literal["voc", "voc07", "coco"]
 # Where patches go: on every target, once in the top left corner, or once away from all targets.
@@ -22,8 +23,6 @@ BodyName = Literal["compact", "darknet19"]
 ClassName = Annotated[str, AfterValidator(class_name)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 ImageSide = Annotated[int, Field(ge=32, le=2048, multiple_of=32)]
-
-MAX_PATCH_SIDE = 2048
 
 
 class Settings(BaseModel):
@@ -71,7 +70,7 @@ class Fitting(Settings):
 
     steps: PositiveInt = 2000
     batch: PositiveInt = 4
-    resolution: Annotated[int, Field(ge=2, le=MAX_PATCH_SIDE)] = 48
+    resolution: Annotated[int, Field(ge=2, le=PATCH_SIDE)] = 48
     rate: PositiveFloat = 0.25
     schedule: Literal["cosine", "constant", "stepped"] = "cosine"
     amsgrad: bool = False

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from benchmark.data.dataset import Annotation, Truth
 from benchmark.errors import UserError, blaming
 from benchmark.hashing import file_digest
-from benchmark.limits import IMAGE_PIXELS
+from benchmark.limits import IMAGE_PIXELS, PATCH_SIDE
 
 IMAGE_SUFFIXES = {
     ".jpg",
@@ -73,6 +73,17 @@ class ImageFile:
                     f"{IMAGE_PIXELS:,} pixels"
                 )
             yield image
+
+
+def open_patch(path: Path) -> Image.Image:
+    file = ImageFile(path)
+    width, height = file.size()
+    if width != height or width > PATCH_SIDE:
+        raise UserError(
+            f"{path} is {width} x {height}. Crop or resize it to a square of at most "
+            f"{PATCH_SIDE} px."
+        )
+    return file.open()
 
 
 def checked_truth(

@@ -136,7 +136,7 @@ def test_detect(time_command, tmp_path, photographs, count):
     for index in range(1, count):
         shutil.copy(tmp_path / "0.jpg", tmp_path / f"{index}.jpg")
     files = " ".join(f"{index}.jpg" for index in range(count))
-    time_command(f"detect {files}", f"detect on {count} photographs of 12 million pixels")
+    time_command(f"detect {files}", f"detect on photographs of 12 million pixels: {count}")
 
 
 @pytest.mark.parametrize("side", [48, 2048])
