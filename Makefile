@@ -31,6 +31,7 @@ publish: publish-paper publish-inria publish-pennfudan publish-sweep publish-det
 publish-paper: $(READY)
 	$(CLI) reproduce --suite inria --no-photos --out leaderboard/results
 
+publish-inria: DEFENSES := all,control
 publish-inria publish-pennfudan: publish-%: $(READY)
 	$(CLI) run --suite $* --defense $(DEFENSES) --attack standard --out leaderboard/results
 
