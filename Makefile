@@ -13,7 +13,8 @@ demo: $(READY)
 	$(CLI) run --defense adyolo --attack whitebox
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile -p no:benchmark $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder \
+		-p no:benchmark $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -7,16 +8,26 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 import cli
+from benchmark import workbench
 from benchmark.compute import Compute
 from benchmark.context import Context
+from benchmark.data import sources
 from benchmark.data.scenes import drawn_scenes
 from benchmark.detectors.weights import load_yolov2
 from benchmark.store import Store
 from benchmark.suite import load_suite
+from leaderboard.paper import pipeline
 from tests.helpers import ROOT
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+drawn_once = cache(drawn_scenes)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file starts first, so that no worker is left to finish it alone."""
+    items.sort(key=lambda item: item.path.name != "test_failures.py")
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +64,9 @@ def make_context(tmp_path):
 def patchbench(tmp_path, monkeypatch):
     """Run a command in an empty folder, with an empty store and no data."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sources, "drawn_scenes", drawn_once)
+    for module in (workbench, pipeline):
+        monkeypatch.setattr(module, "_LATENCY_REPEATS", 1)
     env = {"PATCHBENCH_CACHE": str(tmp_path / "cache"), "PATCHBENCH_DATA": str(tmp_path / "data")}
 
     def invoke(*arguments, fails=False):

@@ -63,23 +63,28 @@ def attacked_ap(tmp_path_factory):
         suite, seen, list, Store(tmp_path_factory.mktemp("store")), Compute.choose("cpu"), 0
     )
 
-    def attack(detector):
+    def attack(detector, noise=False):
         fit = context.fit_patch(detector, OBJECTIVES["person"])
-        noise = torch.rand(fit.patch.shape, generator=torch.manual_seed(0))
-        aps = (
-            evaluate(detector, unseen, [p], context).score("person", suite.scoring).ap
-            for p in (fit.patch, noise)
-        )
-        return fit.history, *aps
+        patch = torch.rand(fit.patch.shape, generator=torch.manual_seed(0)) if noise else fit.patch
+        found = evaluate(detector, unseen, [patch], context)
+        return fit.history, found.score("person", suite.scoring).ap
 
     return attack
 
 
+@pytest.fixture(scope="module")
+def undefended(m0, attacked_ap):
+    _, ap = attacked_ap(m0)
+    _, under_noise = attacked_ap(m0, noise=True)
+    assert ap < under_noise - 30
+    return ap
+
+
 @pytest.mark.parametrize("name", PLANTED)
-def test_a_defense_that_only_hides_its_gradient_scores_as_none_does(m0, attacked_ap, name):
-    _, undefended, under_noise = attacked_ap(m0)
-    history, ap, _ = attacked_ap(PLANTED[name](m0))
-    assert undefended < under_noise - 30
+def test_a_defense_that_only_hides_its_gradient_scores_as_none_does(
+    m0, attacked_ap, undefended, name
+):
+    history, ap = attacked_ap(PLANTED[name](m0))
     assert ap < undefended + 10
     assert (history.surrogate, history.draws) == (True, 3 if "dithers" in name else 1)
 

@@ -1,9 +1,11 @@
 import json
+from functools import partial
 
 import pytest
 
 from benchmark.data.scenes import drawn_scenes
 from tests.helpers import write_pascal
+from tests.processes import SMALL_SUITE
 
 SMALL = ("--limit", 2, "--steps", 2, "--json")
 
@@ -46,7 +48,9 @@ def test_a_second_run_is_served_from_the_store(run, tmp_path):
     assert [row["patch_ap"] is not None for row in first] == [False] * 6 + [True] * 2
 
 
-def test_the_order_of_a_grid_changes_nothing(run):
+def test_the_order_of_a_grid_changes_nothing(run, tmp_path):
+    (tmp_path / "small.toml").write_text(SMALL_SUITE)
+    run = partial(run, "--suite", "small.toml")
     forward = run("--defense", "none,adyolo", "--attack", "transfer,whitebox")
     backward = run("--defense", "adyolo,none", "--attack", "whitebox,transfer", "--cache", "other")
     assert figures(forward) == figures(backward)
