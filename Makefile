@@ -33,6 +33,7 @@ publish-paper: $(READY)
 	$(CLI) reproduce --suite inria --no-photos --out leaderboard/results
 
 publish-inria: DEFENSES := all,control
+publish-pennfudan: export OMP_NUM_THREADS := 1
 publish-inria publish-pennfudan: publish-%: $(READY)
 	$(CLI) run --suite $* --defense $(DEFENSES) --attack standard --out leaderboard/results
 
