@@ -8,7 +8,6 @@ from leaderboard.paper.report import render_report, verdicts
 from tests.helpers import ROOT
 
 SMALL = """
-data.training = ["voc:2007-trainval"]
 scoring.image_size = 64
 fitting = { batch = 1, resolution = 12 }
 patch_set.runs = 2
