@@ -8,15 +8,20 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 import cli
+from attacks.inria_patch import read_manifest
 from benchmark import workbench
+from benchmark.cells import describe_protocol
 from benchmark.compute import Compute
 from benchmark.context import Context
 from benchmark.data import sources
 from benchmark.data.scenes import drawn_scenes
-from benchmark.detectors.weights import load_yolov2
+from benchmark.detectors.weights import load_yolov2, read_card
+from benchmark.records import read_record
 from benchmark.store import Store
 from benchmark.suite import load_suite
 from leaderboard.paper import pipeline
+from leaderboard.paper.measurements import Measurements
+from leaderboard.running import make_job
 from tests.helpers import ROOT
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -77,3 +82,26 @@ def patchbench(tmp_path, monkeypatch):
         return result
 
     return invoke
+
+
+@pytest.fixture
+def protocol_id(tmp_path):
+    """The id that a run with these options would record, with nothing scored."""
+
+    def compute(suite, data_root=tmp_path, **options):
+        job = make_job(str(suite), data_root, tmp_path / "cache", **options)
+        return describe_protocol(workbench.Workbench(job)).id
+
+    return compute
+
+
+@pytest.fixture
+def read_stored():
+    """What the product's own reader finds in a file, as plain data."""
+    readers = {
+        "I1.record.json": read_record,
+        "manifest.json": lambda path: read_manifest(path.parent),
+        "measurements.json": lambda path: Measurements.model_validate_json(path.read_bytes()),
+        "weights.safetensors": read_card,
+    }
+    return lambda path: readers[path.name](path).model_dump(mode="json")

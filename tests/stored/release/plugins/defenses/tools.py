@@ -1,0 +1,2 @@
+def scaled(images, gain):
+    return images * gain

@@ -1,0 +1,5 @@
+import patchbench
+
+
+def shipped(defense="none"):
+    return patchbench.load(defense)
