@@ -3,8 +3,9 @@
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,6 +29,8 @@ class Compute:
             device = "cuda" if torch.cuda.is_available() else "cpu"
         with blaming(f"--device {device} is not usable (try cpu)", RuntimeError, AssertionError):
             place = torch.zeros(1, device=device).device
+        if place.type == "cuda":
+            torch.cuda.set_device(place)  # It is the one that is seeded, and that "cuda" means.
         _keep_freed_memory()
         return cls(place, torch.bfloat16 if _has_fast_bfloat16(place) else torch.float32)
 
@@ -54,13 +57,21 @@ def upload(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """By default, cuDNN rounds float32 inputs to a 10-bit mantissa."""
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    """By default, cuDNN rounds float32 inputs to a 10-bit mantissa.
+
+    torch has an old switch and two new ones, and reading the old one raises unless all agree.
+    """
+    cudnn: Any = torch.backends.cudnn
+    allowed, precisions = True, (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
+    with suppress(RuntimeError):
+        allowed = cudnn.allow_tf32
+    cudnn.allow_tf32 = False
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
     try:
         yield
     finally:
-        convolutions.fp32_precision = before
+        cudnn.allow_tf32 = allowed
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = precisions
 
 
 def _has_fast_bfloat16(device: torch.device) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from benchmark.data.dataset import Truth
 from benchmark.detectors.candidates import Candidates
 from benchmark.errors import UnsupportedError
 from benchmark.hashing import digest
+from benchmark.portability import portable
 from benchmark.settings import Scoring
 
 
@@ -49,6 +51,14 @@ class Model(nn.Module):
     classes: tuple[str, ...]
     identity: str = ""
     half_precision: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A user's own methods run on a GPU even if they were written for a CPU."""
+        super().__init_subclass__(**options)
+        for name in ("detect", "candidates", "loss"):
+            method = inspect.getattr_static(cls, name, None)
+            if inspect.isfunction(method) and (made := portable(method)) is not method:
+                setattr(cls, name, made)
 
     def precision(self, fastest: Compute) -> Compute:
         parts = (part for part in self.modules() if isinstance(part, Model))

@@ -12,6 +12,7 @@ from benchmark.boxes import Detections
 from benchmark.detectors.base import Detector, Differentiable, Split, differentiable
 from benchmark.detectors.candidates import Candidates
 from benchmark.errors import UserError
+from benchmark.portability import portable
 from benchmark.settings import Scoring
 
 Transform = Callable[[Tensor], Tensor]
@@ -43,8 +44,9 @@ class Preprocessed(Differentiable):
     def view(self, images: Tensor) -> Tensor:
         """What the inner detector is given."""
         # The function gets a plain float32 tensor of its own, which it may change in place.
+        own = images.clone(memory_format=torch.contiguous_format)
         with torch.autocast(images.device.type, enabled=False):
-            seen: object = self.transform(images.clone(memory_format=torch.contiguous_format))
+            seen: object = portable(self.transform)(own)
         if isinstance(seen, np.ndarray):
             seen = torch.from_numpy(np.ascontiguousarray(seen))
         if not isinstance(seen, Tensor) or not seen.is_floating_point():
