@@ -7,6 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from benchmark.data.dataset import Dataset, Sample
+from benchmark.data.duplicates import image_hashes, twins
 from benchmark.data.tagging import GREEN, ORANGE, Tag, tagged
 from benchmark.errors import UserError
 
@@ -17,12 +18,12 @@ def inspected(dataset: Dataset) -> tuple[Dataset, list[Sample]]:
     """The dataset with its images' faults among its problems, and the samples that have none."""
     with ThreadPoolExecutor(4) as pool:
         faults = list(pool.map(_fault, dataset.samples))
-    first: dict[str, Sample] = {}
     problems = [*dataset.problems, *filter(None, faults)]
     sound = [sample for sample, fault in zip(dataset.samples, faults, strict=True) if not fault]
-    for sample in sound:
-        if (twin := first.setdefault(sample.picture.fingerprint, sample)) is not sample:
-            problems.append(f"{sample.id} is the same photograph as {twin.id}.")
+    hashes = image_hashes(sound)
+    for copy, first in twins(hashes, hashes).items():
+        if first < copy:
+            problems.append(f"{sound[copy].id} is the same photograph as {sound[first].id}.")
     return replace(dataset, problems=problems), sound
 
 

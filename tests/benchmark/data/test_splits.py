@@ -1,10 +1,16 @@
+import gc
+from dataclasses import replace
+from types import FunctionType, ModuleType
+
 import pytest
 import torch
+from PIL import Image
 
+from benchmark.data.files import ImageFile
 from benchmark.data.frames import Frames, TensorCache
-from benchmark.data.scenes import drawn_scenes
+from benchmark.data.scenes import Scene, drawn_scenes
 from benchmark.data.splits import Splits
-from benchmark.errors import UserError
+from benchmark.errors import MissingDataError, UserError
 from benchmark.suite import Data
 from tests.helpers import write_pascal
 
@@ -31,6 +37,58 @@ def test_a_photograph_on_both_sides_is_refused_by_name(tmp_path):
         _ = Splits(Data(i0=str(seen), i1=str(unseen)), tmp_path).i1
     with pytest.raises(UserError, match="street-001"):
         Splits(Data(i0="drawn:fit", i1=str(unseen), training=[str(seen)]), tmp_path).training()
+
+
+def test_a_photograph_that_was_saved_again_is_refused_with_both_names(tmp_path):
+    first, second, third = drawn_scenes("street", 3).samples
+    seen = write_pascal(tmp_path / "seen", [first, second])
+    unseen = write_pascal(tmp_path / "unseen", [replace(second, id="copy"), third])
+    png = unseen / "PNGImages" / "copy.png"
+    Image.open(png).save(png.with_suffix(".jpg"))
+    png.unlink()
+    with pytest.raises(UserError, match=r"copy \(unseen\) .* street-001 \(seen\)"):
+        Splits(Data(i0=str(seen), i1=str(unseen)), tmp_path).check()
+    with pytest.raises(UserError, match=r"street-001 \(seen\)"):
+        Splits(Data(i0="drawn:fit", i1=str(unseen), training=[str(seen)]), tmp_path).training()
+
+
+def test_the_check_decodes_only_what_a_limit_keeps_and_draws_nothing(tmp_path, monkeypatch):
+    files = write_pascal(tmp_path / "files", drawn_scenes("limited", 3).samples)
+    opened = []
+    for kind in (ImageFile, Scene):
+        monkeypatch.setattr(kind, "open", lambda p: opened.append(p) or Image.new("RGB", (8, 8)))
+    splits = Splits(Data(i0="drawn:fit", i1=str(files), limit=1), tmp_path)
+    splits.check()
+    splits.training()
+    assert opened == [splits.i1.samples[0].picture]
+
+
+def reachable(start):
+    found, queue = {}, [start]
+    while queue:
+        item = queue.pop()
+        if id(item) not in found and not isinstance(item, type | ModuleType):
+            found[id(item)] = item
+            code = isinstance(item, FunctionType)  # Its globals lead to the whole process.
+            queue += [item.__closure__, item.__defaults__] if code else gc.get_referents(item)
+    return found
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+def test_the_training_data_holds_no_path_to_i1(tmp_path, held_out):
+    splits = Splits(Data(i0="drawn:fit", i1="drawn:test", held_out=held_out), tmp_path)
+    tested, (own,) = splits.i1.samples, splits.training()
+    found = reachable(splits.training)
+    assert id(own.samples[0].picture) in found
+    assert not any(id(part) in found for s in tested for part in (s, s.picture, s.truth, s.id))
+    assert not any("drawn:test" in text for text in found.values() if isinstance(text, str))
+
+
+def test_training_sources_may_be_missing_until_they_are_needed(tmp_path):
+    sources = Data(i0="drawn:fit", i1="drawn:test", training=["voc:2007-trainval"])
+    training = Splits(sources, tmp_path).training
+    with pytest.raises(MissingDataError, match="voc:2007-trainval"):
+        training()
 
 
 def test_scenes_are_varied_and_decided_by_their_seed():
