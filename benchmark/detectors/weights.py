@@ -14,6 +14,7 @@ from benchmark.catalogue import SHIPPED
 from benchmark.data.voc import VOC_CLASSES
 from benchmark.detectors.base import Learner
 from benchmark.detectors.networks import BODIES, compact
+from benchmark.detectors.seen import Seen, seen_by, set_seen
 from benchmark.detectors.yolov2 import YOLOv2
 from benchmark.errors import UserError, blaming
 from benchmark.settings import BodyName
@@ -29,7 +30,8 @@ _IMAGENET_SHA256 = "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89
 class Card(BaseModel):
     """`recipe["start"]` is the fingerprint of the detector that training began from.
 
-    A network that is no YOLOv2 has no `body`.
+    A network that is no YOLOv2 has no `body`. `seen` is all that it was trained on, in this
+    training and in earlier ones.
     """
 
     format: Literal[1] = 1
@@ -37,6 +39,12 @@ class Card(BaseModel):
     classes: tuple[str, ...]
     recipe: dict[str, Any]
     scores: dict[str, float | None] = {}
+    seen: tuple[Seen, ...] = ()
+
+    def trained_on(self) -> tuple[Seen, ...]:
+        """Without `seen`, the recipe still names the data of the last training."""
+        named = self.recipe.get("data", {}).items()
+        return self.seen or tuple(Seen(name=name, fingerprint=value) for name, value in named)
 
 
 def untrained(body: str, target: str, seed: int, downloads: Path) -> YOLOv2:
@@ -60,19 +68,23 @@ def save_weights(model: Learner, path: Path, card: Card | None = None) -> None:
     }
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise FloatingPointError("training diverged: lower the suite's learning rate")
+    card = card and card.model_copy(update={"seen": card.seen or seen_by(model)})
     metadata = {_CARD: card.model_dump_json()} if card else None
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 
 def load_weights(model: nn.Module, path: Path) -> None:
+    """If the file has a card, the model also learns what the weights were trained on."""
     with blaming(f"{path} does not hold this detector's weights", SafetensorError, RuntimeError):
         model.load_state_dict(safetensors.torch.load(path.read_bytes()))
+        if text := _card_text(path):
+            set_seen(model, Card.model_validate_json(text).trained_on())
 
 
 def read_card(path: Path) -> Card:
     subject = f"{path} is not a weights file from `patchbench train`"
-    with blaming(subject, SafetensorError), safe_open(path, "pt") as file:
-        return Card.model_validate_json((file.metadata() or {}).get(_CARD, "{}"))
+    with blaming(subject, SafetensorError):
+        return Card.model_validate_json(_card_text(path) or "{}")
 
 
 def load_yolov2(weights: Path = M0) -> YOLOv2:
@@ -83,6 +95,12 @@ def load_yolov2(weights: Path = M0) -> YOLOv2:
     load_weights(model, weights)
     model.recipe = card.recipe
     return model.eval()
+
+
+def _card_text(path: Path) -> str | None:
+    with safe_open(path, "pt") as file:
+        metadata: dict[str, str] = file.metadata() or {}
+    return metadata.get(_CARD)
 
 
 def _stored(tensor: Tensor, dtype: torch.dtype) -> Tensor:
