@@ -36,7 +36,7 @@ def portable(code: Callable[P, R]) -> Callable[P, R]:
 
     Our own code needs no help, and is returned as it is.
     """
-    if _is_ours(code) or hasattr(code, _DONE):
+    if is_ours(code) or hasattr(code, _DONE):
         return code
 
     @wraps(code)
@@ -66,7 +66,8 @@ def tensors_in(*values: Any) -> list[Tensor]:
     return found
 
 
-def _is_ours(code: object) -> bool:
+def is_ours(code: object) -> bool:
+    """Whether a function, method or object is patchbench's own."""
     while isinstance(code, partial):
         code = code.func
     name = getattr(code, "__module__", None) or ""
@@ -101,7 +102,7 @@ class _Crossing(TorchFunctionMode):
         self._loans: list[_Loan] = []
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         for loan in self._loans:
             loan.settle()
 

@@ -11,6 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch._dynamo  # Its first import asks what torch was built with, and must hear the truth.
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -181,16 +182,15 @@ class _Calls(TorchFunctionMode):
             return tuple(_put(each, place) for each, place in zip(result, places, strict=False))
         if name in {"grad", "__deepcopy__"}:
             return _put(result, here)
-        return (
-            _moved(result, target) if wanted is not None and isinstance(result, Tensor) else result
-        )
+        placing = wanted is not None and isinstance(result, Tensor)
+        return _moved(result, target) if placing else result
 
 
 class _Kernels(TorchDispatchMode):
     """Refuses operands on different devices, and marks each result with theirs."""
 
     def __init__(self, machine: _Machine) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._machine = machine
 
     def __torch_dispatch__(

@@ -12,7 +12,7 @@ from benchmark.boxes import Detections
 from benchmark.detectors.base import Detector, Differentiable, Split, differentiable
 from benchmark.detectors.candidates import Candidates
 from benchmark.errors import UserError
-from benchmark.portability import portable
+from benchmark.portability import is_ours, portable
 from benchmark.settings import Scoring
 
 Transform = Callable[[Tensor], Tensor]
@@ -43,10 +43,8 @@ class Preprocessed(Differentiable):
 
     def view(self, images: Tensor) -> Tensor:
         """What the inner detector is given."""
-        # The function gets a plain float32 tensor of its own, which it may change in place.
-        own = images.clone(memory_format=torch.contiguous_format)
         with torch.autocast(images.device.type, enabled=False):
-            seen: object = portable(self.transform)(own)
+            seen = self._transformed(images)
         if isinstance(seen, np.ndarray):
             seen = torch.from_numpy(np.ascontiguousarray(seen))
         if not isinstance(seen, Tensor) or not seen.is_floating_point():
@@ -86,6 +84,19 @@ class Preprocessed(Differentiable):
             after=split.after + reach,
             block=max(split.block, block),
         )
+
+    def _transformed(self, images: Tensor) -> object:
+        """The function gets a plain float32 tensor of its own, which it may change in place."""
+        transform = portable(self.transform)
+        try:
+            return transform(images.clone(memory_format=torch.contiguous_format))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError):
+            if not images.is_cuda or is_ours(self.transform):
+                raise
+        # Some code runs only on a CPU: torchvision's JPEG, or TorchScript with its weights there.
+        return self._transformed(images.cpu())
 
 
 def straight_through(forward: Tensor, backward: Tensor) -> Tensor:

@@ -1,0 +1,232 @@
+"""Every built-in and example on a simulated GPU. It is the second of two, so that work which
+strays to the first is refused too."""
+
+import json
+from collections import OrderedDict
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torchvision import models
+from torchvision.ops import MultiScaleRoIAlign
+
+from attacks import ATTACKS
+from benchmark import checkpoint
+from benchmark.catalogue import DETECTORS
+from benchmark.compute import Compute
+from benchmark.contracts import Victim
+from benchmark.detectors.darknet import Darknet
+from benchmark.detectors.darknet_cfg import read_cfg
+from benchmark.detectors.huggingface import HuggingFace
+from benchmark.detectors.torchvision_models import FasterRCNN, OneStage
+from benchmark.detectors.ultralytics_yolo import Ultralytics
+from benchmark.fitting import PatchFitter
+from benchmark.losses import Objective, per_person_loss
+from benchmark.patches import accepted, save_patch
+from benchmark.plugins import make_attack, make_defense, make_detector
+from benchmark.settings import THREATS, Scoring
+from benchmark.simulated_cuda import simulated_cuda
+from defenses import DEFENSES
+from defenses.sac.segmenter import Segmenter
+from tests.helpers import ROOT, dataset_of
+
+CFG = """[net]
+channels=3
+[convolutional]
+filters=4
+size=7
+pad=1
+stride=8
+batch_normalize=1
+activation=leaky
+[convolutional]
+filters=6
+size=1
+pad=1
+activation=linear
+[yolo]
+mask=0
+anchors=24,48
+classes=1
+num=1
+"""
+SMALLEST = {
+    "scoring": {"image_size": 64},
+    "fitting": {"steps": 1, "batch": 2, "resolution": 8},
+    "patch_set": {"rounds": 0, "runs": 2, "steps": 1},
+    "defense_training": {"stages": [{"size": 64, "steps": 1}], "batch": 2},
+}
+IMAGES = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+HIDE = Objective("hide", per_person_loss)
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def context(make_context):
+    on_cpu = make_context(dataset_of(*[((64, 64), [(16, 4, 44, 60)])] * 2), **SMALLEST)
+    with simulated_cuda(gpus=2):
+        yield replace(on_cpu, compute=Compute.choose("cuda:1"))
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    (tmp_path / "tiny.cfg").write_text(CFG)
+    return Darknet(read_cfg(tmp_path / "tiny.cfg"), ["person"]).eval()
+
+
+def assert_detects_and_is_attacked(detector, context):
+    exact = context.compute.exact
+    frozen = detector.frozen(exact)
+    assert {tensor.device for tensor in frozen.state_dict().values()} == {exact.device}
+    with torch.no_grad():
+        (found,) = frozen.detect(IMAGES.to(exact.device), Scoring(score_floor=1e-3))
+    assert len(found.scores)
+    assert context.fit_patch(detector, HIDE).patch.std() > 0
+
+
+def test_a_command_gives_the_figures_that_it_gives_on_a_cpu(patchbench, tmp_path):
+    (tmp_path / "small.toml").write_text('extends = "sample"\n[scoring]\nimage_size = 128\n')
+    run = partial(patchbench, "run", "--suite", "small.toml", "--limit", 1, "--json")
+    run = partial(run, "--defense", "none", "--attack", "noise")
+    on_cpu = json.loads(run("--device", "cpu").stdout)
+    with simulated_cuda():
+        on_gpu = json.loads(run("--device", "cuda").stdout)
+    for ours, theirs in zip(on_cpu, on_gpu, strict=True):
+        assert (ours["ap"], ours["clean_ap"]) == (theirs["ap"], theirs["clean_ap"])
+        assert not theirs["cached"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(name for name in DEFENSES.built_in if name not in {"m2", "m3", "advtrain"}),  # As m1.
+        *(f"{EXAMPLES}/my_defenses.py:{name}" for name in ("blur", "Desaturate", "ClipColours")),
+    ],
+    ids=lambda name: name.rpartition(":")[2],
+)
+def test_defenses(name, tiny, context):
+    defended = make_defense(DEFENSES, DEFENSES.parse(name)).build(tiny, context)
+    assert_detects_and_is_attacked(defended, context)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *ATTACKS.built_in,
+        *(f"{EXAMPLES}/my_attacks.py:{name}" for name in ("top_scores", "Chequers")),
+    ],
+    ids=lambda name: name.rpartition(":")[2],
+)
+def test_attacks(name, tiny, context, tmp_path):
+    if name == "patch":
+        save_patch(IMAGES[0], tmp_path / "patch.png")
+        name = f"patch:path={tmp_path}/patch.png"
+    made = make_attack(ATTACKS, ATTACKS.parse(name)).fit(Victim(tiny, tiny), context)
+    assert [accepted(patch, name).is_cpu for patch in made.pixels[:1]] == [True] * (name != "clean")
+
+
+def test_the_physical_threat_model(tiny, context):
+    physical = context.suite.changed({"threat": THREATS["physical"], "fitting": {"median": 3}})
+    assert_detects_and_is_attacked(tiny, replace(context, suite=physical))
+
+
+def test_the_example_detector(context):
+    spec = DETECTORS.parse(f"{EXAMPLES}/my_detector.py:Mirrored")
+    assert_has_the_gradient_that_it_has_on_a_cpu(make_detector(DETECTORS, spec), context)
+
+
+class Stem(torch.nn.Conv2d):
+    """One layer in place of a backbone."""
+
+    def __init__(self):
+        super().__init__(3, 32, 16, 16)
+        self.body = torch.nn.Identity()
+
+    def forward(self, images):
+        return OrderedDict({"0": super().forward(images)})
+
+
+def torchvision_model(family):
+    detection, names = models.detection, ["__background__", "person"]
+    sizes = detection.anchor_utils.AnchorGenerator(((48,),), ((1.5,),))
+    if family == "FasterRCNN":
+        model = detection.FasterRCNN(
+            Stem(), 2, rpn_anchor_generator=sizes, box_roi_pool=MultiScaleRoIAlign(["0"], 1, 1)
+        )
+        return FasterRCNN(model, names, family)
+    if family == "SSD":
+        boxes = detection.anchor_utils.DefaultBoxGenerator([[2]], scales=[0.6, 0.9])
+        head = detection.ssd.SSDHead([32], boxes.num_anchors_per_location(), 2)
+        return OneStage(detection.ssd.SSD(Stem(), boxes, (64, 64), 2, head=head), names, family)
+    return OneStage(getattr(detection, family)(Stem(), 2, anchor_generator=sizes), names, family)
+
+
+def assert_has_the_gradient_that_it_has_on_a_cpu(detector, context):
+    gradients = []
+    for compute in (Compute(torch.device("cpu"), torch.float32), context.compute.exact):
+        frozen, images = detector.frozen(compute), IMAGES.to(compute.device, copy=True)
+        loss = frozen.candidates(images.requires_grad_()).objectness_logits.sum()
+        gradients += torch.autograd.grad(loss, images)
+    with torch.no_grad():
+        assert len(frozen.detect(images, Scoring())) == 1
+    assert gradients[1].device == context.compute.device
+    assert gradients[0].any()
+    torch.testing.assert_close(gradients[1].cpu(), gradients[0])
+
+
+@pytest.mark.parametrize("family", ["FasterRCNN", "RetinaNet", "FCOS", "SSD"])
+def test_torchvision(family, context):
+    assert_has_the_gradient_that_it_has_on_a_cpu(torchvision_model(family), context)
+
+
+def test_hugging_face(context):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = transformers.YolosConfig(**sizes, num_attention_heads=1, image_size=[64, 64])
+    model = transformers.YolosForObjectDetection(config)
+    detector = HuggingFace(model, transformers.YolosImageProcessor())
+    assert_has_the_gradient_that_it_has_on_a_cpu(detector, context)
+
+
+@pytest.mark.parametrize("end2end", [False, True])
+def test_ultralytics(end2end, context, tmp_path, monkeypatch):
+    monkeypatch.setenv("YOLO_OFFLINE", "1")
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    layers = {"backbone": [[-1, 1, "Conv", [8, 3, 16]]], "head": [[[0], 1, "Detect", ["nc"]]]}
+    tasks = pytest.importorskip("ultralytics.nn.tasks")
+    model = tasks.DetectionModel({"nc": 1, "end2end": end2end, **layers}, verbose=False)
+    assert_has_the_gradient_that_it_has_on_a_cpu(Ultralytics(model), context)
+
+
+@pytest.mark.parametrize("kind", ["yolov2", "FasterRCNN", "segmenter"])
+def test_training(kind, m0, context):
+    start = {
+        "yolov2": lambda: m0,
+        "FasterRCNN": lambda: torchvision_model(kind),
+        "segmenter": lambda: Segmenter().taught([[IMAGES[0]]], context.suite.threat),
+    }[kind]()
+    trained = context.train(start, context.suite.defense_training)
+    assert trained.fingerprint() != start.fingerprint()
+
+
+def test_a_fingerprint_does_not_depend_on_the_device(tiny, context):
+    assert tiny.fingerprint() == tiny.to(context.compute.device).fingerprint()
+
+
+def test_an_interrupted_fit_resumes(tiny, context, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "SAVE_EVERY_SECONDS", 0)
+
+    def fit(steps, folder):
+        suite = context.with_fitting(steps=steps, schedule="constant").suite
+        fitter = PatchFitter(tiny, HIDE, context.i0, suite, context.compute, context.frames, (0, 0))
+        folder.mkdir(exist_ok=True)
+        return fitter, folder
+
+    (whole, there), (broken, here) = fit(2, tmp_path / "whole"), fit(2, tmp_path / "broken")
+    step = broken.step
+    broken.step = lambda number: 1 / 0 if number else step(number)
+    with pytest.raises(ZeroDivisionError):
+        broken.run(here)
+    assert (here / ".checkpoint").exists()
+    assert fit(2, here)[0].run(here).patch.equal(whole.run(there).patch)
