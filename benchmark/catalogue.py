@@ -82,7 +82,8 @@ DOWNLOADS = {
         (
             Archive(
                 "https://www.cis.upenn.edu/~jshi/ped_html/PennFudanPed.zip",
-                None,  # None is published. The zip's own CRCs and the counts stand in for it.
+                # Its authors publish no checksum. Several projects pin this one.
+                "sha256:9095a9613c95586f1c7f2a327d454833d16e0f5e17e5f83d35027ffd315b48e2",
                 {"PNGImages/*.png": 170, "Annotation/*.txt": 170},
             ),
         ),

@@ -8,6 +8,8 @@ import zipfile
 from collections.abc import Iterable
 from itertools import accumulate
 from pathlib import Path
+from typing import BinaryIO
+from urllib.request import urlopen
 
 import pooch
 from filelock import FileLock
@@ -17,6 +19,9 @@ from benchmark.catalogue import Archive, Download
 from benchmark.errors import blaming
 from benchmark.limits import ARCHIVE_BYTES, ARCHIVE_FILES
 from benchmark.progress import notice
+
+_CHUNK_BYTES = 1 << 16
+_TIMEOUT_SECONDS = 30
 
 
 def fetch(download: Download, root: Path, mirror: str | None = None) -> Path:
@@ -33,11 +38,11 @@ def fetch(download: Download, root: Path, mirror: str | None = None) -> Path:
             tempfile.TemporaryDirectory(dir=root, prefix=".fetch-") as scratch,
         ):
             notice(f"Downloading {url}")
-            cure = f"Cannot fetch {url}. Try --mirror, or unpack your own copy at {folder}.\nCause"
+            advice = "A mirror must hold the official archive" if mirror else "Try --mirror"
+            cure = f"Cannot fetch {url}. {advice}. Or unpack your own copy at {folder}.\nCause"
             with blaming(cure, *ftplib.all_errors, tarfile.TarError, zipfile.BadZipFile):
                 pooch.get_logger().setLevel("WARNING")
-                with _Progress(unit="B", unit_scale=True, leave=False) as bar:
-                    file = pooch.retrieve(url, archive.checksum, name, scratch, progressbar=bar)
+                file = pooch.retrieve(url, archive.checksum, name, scratch, downloader=_download)
                 _unpack(Path(file), Path(scratch))
                 if not _is_complete(archive, Path(scratch, download.folder)):
                     raise ValueError(f"the archive does not hold a whole {download.folder}")
@@ -49,6 +54,18 @@ def _is_complete(archive: Archive, folder: Path) -> bool:
     return all(
         len(list(folder.glob(pattern))) >= count for pattern, count in archive.contents.items()
     )
+
+
+def _download(url: str, path: str, _: object) -> None:
+    with open(path, "wb") as file, _Progress(file) as bar:
+        if url.lower().startswith("http"):
+            pooch.HTTPDownloader(bar, _CHUNK_BYTES, timeout=_TIMEOUT_SECONDS)(url, file, None)
+            return
+        # pooch's FTP client ignores the bar that it is given, and so could not be stopped.
+        with urlopen(url, timeout=_TIMEOUT_SECONDS) as source:
+            bar.total = int(source.headers.get("Content-Length", 0))
+            while chunk := source.read(_CHUNK_BYTES):
+                bar.update(file.write(chunk))
 
 
 def _unpack(file: Path, folder: Path) -> None:
@@ -71,13 +88,17 @@ def _check_sizes(sizes: Iterable[int]) -> None:
 
 
 class _Progress(tqdm):  # type: ignore[misc]
-    """pooch tells its progress bar of every chunk, so this is where a download can be stopped."""
+    """The bar is told of every chunk, so this is where a download can be stopped."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(unit="B", unit_scale=True, leave=False)
+        self._file = file
 
     def __bool__(self) -> bool:
         return True
 
     def update(self, n: int = 1) -> None:
-        _check_sizes([int(max(self.total or 0, self.n))])
+        _check_sizes([max(self.total or 0, self._file.tell())])
         super().update(n)
 
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import pooch
 import pytest
 from PIL import Image
 
@@ -30,15 +31,8 @@ def command(tmp_path, data_root):
     """Returns the peak memory, in GiB where the system is Linux."""
     environment = os.environ | {"PATCHBENCH_DATA": str(data_root), "PATCHBENCH_CACHE": "store"}
 
-    def run(line, status=0):
-        words = [
-            sys.executable,
-            "-c",
-            MEASURED,
-            sys.executable,
-            ROOT / "cli.py",
-            *shlex.split(line),
-        ]
+    def run(line, status=0, program=(ROOT / "cli.py",)):
+        words = [sys.executable, "-c", MEASURED, sys.executable, *program, *shlex.split(line)]
         done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
         ended, memory = map(int, done.stdout.split())
         assert ended == status, done.stderr
@@ -49,8 +43,8 @@ def command(tmp_path, data_root):
 
 @pytest.fixture
 def time_command(benchmark, report, command):
-    def measure(line, name="", status=0, target=""):
-        memory = benchmark.pedantic(command, (line, status), rounds=3 if target else 1)
+    def measure(line, name="", status=0, target="", **how):
+        memory = benchmark.pedantic(command, (line, status), how, rounds=3 if target else 1)
         report(name or line, f"{benchmark.stats['median']:.2f} s, {memory:.1f} GiB", "", "", target)
 
     return measure
@@ -155,10 +149,16 @@ def test_inspect(time_command, tmp_path, count):
 
 
 def test_fetch(time_command, tmp_path, data_root):
-    shutil.make_archive(tmp_path / "PennFudanPed", "zip", data_root, "PennFudanPed")
+    """The data is zipped afresh, so the command is told to expect that zip's checksum."""
+    zipped = shutil.make_archive(tmp_path / "PennFudanPed", "zip", data_root, "PennFudanPed")
+    program = (
+        f"import sys; sys.path.insert(0, {str(ROOT)!r}); import cli;"
+        "(archive,) = cli.DOWNLOADS['pennfudan'].archives;"
+        f"vars(archive)['checksum'] = 'sha256:{pooch.file_hash(zipped)}'; cli.main()"
+    )
     with serving(tmp_path) as address:
         line = f"data fetch pennfudan --mirror {address} --data-root data"
-        time_command(line, "data fetch pennfudan, from loopback")
+        time_command(line, "data fetch pennfudan, from loopback", program=("-c", program))
 
 
 @pytest.mark.parametrize("count", [100, 20_000])

@@ -1,6 +1,10 @@
 import hashlib
 import shutil
+import socket
+import socketserver
 import tarfile
+import threading
+from contextlib import suppress
 
 import pytest
 
@@ -21,6 +25,36 @@ def server(tmp_path):
         shutil.make_archive(served / "People", kind, served, "People")
     with serving(served) as address:
         yield address
+
+
+class FTPHandler(socketserver.StreamRequestHandler):
+    """Sends the server's `chunks` for any file, announces no size, and counts what it `sent`."""
+
+    def handle(self):
+        with socket.create_server(("127.0.0.1", 0)) as passive, suppress(ConnectionError):
+            high, low = divmod(passive.getsockname()[1], 256)
+            replies = {b"PASV": b"227 (127,0,0,1,%d,%d)" % (high, low), b"PWD": b'257 "/"'}
+            self.wfile.write(b"220 Ready\r\n")
+            for line in self.rfile:
+                verb = line.split()[0]
+                if verb == b"RETR":
+                    self.wfile.write(b"150 Sending\r\n")
+                    with passive.accept()[0] as data:
+                        for chunk in self.server.chunks:
+                            data.sendall(chunk)
+                            self.server.sent += len(chunk)
+                self.wfile.write(replies.get(verb, b"200 Done") + b"\r\n")
+
+
+@pytest.fixture
+def ftp(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), FTPHandler) as ftp:
+        ftp.daemon_threads, ftp.sent = True, 0
+        ftp.url = f"ftp://127.0.0.1:{ftp.server_address[1]}/pub/People.tar"
+        threading.Thread(target=ftp.serve_forever, args=(0.01,), daemon=True).start()
+        yield ftp
+        ftp.shutdown()
 
 
 def download(url, checksum=None, images=2):
@@ -71,3 +105,34 @@ def test_an_archive_past_a_limit_is_refused(server, tmp_path, monkeypatch, name,
     with pytest.raises(UserError, match="over the limit"):
         fetch(download(f"{server}/{name}"), tmp_path / "data")
     assert not (tmp_path / "data" / "People").exists()
+
+
+def test_a_dataset_is_fetched_over_ftp(server, ftp, tmp_path):
+    ftp.chunks = [(tmp_path / "served" / "People.tar").read_bytes()]
+    checksum = "md5:" + hashlib.md5(ftp.chunks[0]).hexdigest()
+    assert len(read_path(fetch(download(ftp.url, checksum), tmp_path / "data")).samples) == 2
+
+
+def test_an_ftp_download_is_stopped_at_the_limit(ftp, tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmark.data.fetch.ARCHIVE_BYTES", 100_000)
+    ftp.chunks = [bytes(2**20)] * 64
+    with pytest.raises(UserError, match="over the limit"):
+        fetch(download(ftp.url), tmp_path / "data")
+    assert ftp.sent < 32 * 2**20  # The sockets' buffers take a few MiB.
+
+
+def test_an_http_download_is_stopped_before_it_is_unpacked(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmark.data.fetch.ARCHIVE_BYTES", 1000)
+    (tmp_path / "served" / "zeros.zip").write_bytes(bytes(1001))
+    with pytest.raises(UserError, match="over the limit"):
+        fetch(download(f"{server}/zeros.zip"), tmp_path / "data")
+
+
+@pytest.mark.parametrize("name", DOWNLOADS)
+def test_a_mirror_cannot_pass_off_another_archive(tmp_path, patchbench, name):
+    for archive in DOWNLOADS[name].archives:
+        (tmp_path / archive.url.rpartition("/")[2]).write_bytes(b"repacked")
+    with serving(tmp_path) as address:
+        said = patchbench("data", "fetch", name, "--mirror", address, fails=True).stderr
+    assert "does not match the known hash" in said
+    assert "unpack your own copy" in said
