@@ -4,15 +4,21 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
+from packaging.version import Version
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, pad
 from torchvision.ops import box_convert
 
 from benchmark.data.dataset import class_name
+from benchmark.data.frames import GREY
 from benchmark.detectors.base import Differentiable
 from benchmark.detectors.candidates import Candidates
 from benchmark.errors import UserError, blaming, require
 from benchmark.hashing import digest
+
+# Before 8.4.113, the NMS-free head is cut off from the gradient. Before 8.4.142, it is YOLO26's
+# default head, so that the same file gives other boxes.
+OLDEST = "8.4.142"
 
 
 class Ultralytics(Differentiable):
@@ -23,7 +29,9 @@ class Ultralytics(Differentiable):
         self.identity = digest(str(model))
 
     def candidates(self, images: Tensor) -> Candidates:
-        output = self.model(images.contiguous())[0]
+        # Our images are multiples of 32, but P6 models need 64. Boxes keep their coordinates.
+        below, right = (-side % int(self.model.stride.max()) for side in images.shape[2:])
+        output = self.model(pad(images, (0, right, 0, below), value=GREY / 255).contiguous())[0]
         if getattr(self.model.model[-1], "end2end", False):  # Rows of a box, a score and a class.
             scores = output[..., 4:5] * one_hot(output[..., 5].long(), len(self.classes))
             return Candidates.from_scores(output[..., :4], scores)
@@ -35,8 +43,12 @@ def load_ultralytics(weights: Path) -> Ultralytics:
     if not weights.is_file():  # Ultralytics would download a pickle of that name.
         raise UserError(f"There is no file {weights}.")
     require("ultralytics", "ultralytics")
-    from ultralytics import YOLO
+    from ultralytics import YOLO, __version__
 
+    if Version(__version__) < Version(OLDEST):
+        raise UserError(
+            f"Ultralytics {__version__} is too old. Run: pip install 'ultralytics>={OLDEST}'"
+        )
     with blaming(
         f"{weights} is not an Ultralytics model", RuntimeError, TypeError, UnpicklingError, EOFError
     ):
