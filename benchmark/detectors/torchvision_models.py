@@ -7,9 +7,7 @@ from pickle import UnpicklingError
 from typing import Any, Self
 
 import numpy as np
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
@@ -22,6 +20,7 @@ from benchmark.data.dataset import Truth, class_name
 from benchmark.data.names import read_names
 from benchmark.detectors.base import Detector, Differentiable, Trainable, as_detections
 from benchmark.detectors.candidates import Candidates
+from benchmark.detectors.torchvision_checkpoints import restore
 from benchmark.errors import UserError, blaming, unknown_name
 from benchmark.settings import Scoring
 
@@ -133,8 +132,13 @@ class FasterRCNN(_Adapter, Trainable):
         self.model.backbone.body.eval().requires_grad_(False)
 
 
-def load_torchvision(name: str, weights: Path | None = None, names: Path | None = None) -> Detector:
-    """Without `weights`, torchvision's own are downloaded. `names` starts with __background__."""
+def load_torchvision(
+    name: str, weights: Path | None = None, names: Path | None = None, eps: float | None = None
+) -> Detector:
+    """Without `weights`, torchvision's own are downloaded. `names` starts with __background__.
+
+    `eps` is that of the frozen batch norm in `weights`, which a checkpoint does not record.
+    """
     known = [n for n in models.list_models(detection) if n.startswith(_FAMILIES)]
     if name not in known:
         raise unknown_name("torchvision detector", name, known)
@@ -142,30 +146,13 @@ def load_torchvision(name: str, weights: Path | None = None, names: Path | None 
     classes = read_names(names) if names else published.meta["categories"]
     if names and (weights is None or classes[0] not in _NO_CLASS):
         raise UserError(f"{names} must start with __background__, and needs weights=FILE.")
+    if eps is not None and (weights is None or not 0 <= eps < 1):
+        raise UserError("eps must be at least 0 and below 1, and needs weights=FILE.")
     if weights is None:
         with blaming(f"Cannot download {published.url}", RuntimeError, UnpicklingError):
             published.get_state_dict(check_hash=True, weights_only=True)  # Only tensors pass.
-        model = models.get_model(name, weights=published)
+        model, identity = models.get_model(name, weights=published), name
     else:
-        model = models.get_model(
-            name, weights=None, weights_backbone=None, num_classes=len(classes)
-        )
-        with blaming(
-            f"{weights} does not hold the weights of {name}",
-            SafetensorError,
-            RuntimeError,
-            UnpicklingError,
-            EOFError,
-        ):
-            _load(model, weights)
+        model, identity = restore(name, weights, len(classes), eps)
     adapter = FasterRCNN if isinstance(model, detection.FasterRCNN) else OneStage
-    return adapter(model, classes, name).eval()
-
-
-def _load(model: nn.Module, path: Path) -> None:
-    if path.suffix == ".safetensors":
-        state: Any = safetensors.torch.load_file(path)
-    else:
-        state = torch.load(path, "cpu", weights_only=True)
-    # torchvision's training scripts save the weights under "model".
-    model.load_state_dict(state.get("model", state))
+    return adapter(model, classes, identity).eval()
