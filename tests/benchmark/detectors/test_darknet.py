@@ -11,6 +11,7 @@ from benchmark.detectors.darknet import Darknet, load_darknet
 from benchmark.detectors.darknet_cfg import read_cfg
 from benchmark.errors import UserError
 from benchmark.evaluation import evaluate
+from tests.benchmark.detectors.checks import uninitialised
 from tests.helpers import people
 
 
@@ -51,8 +52,9 @@ def random_weights(cfg, classes, path, minor=2, blocks=None):
             for place, vector in enumerate(vectors):
                 values = torch.rand(vector.shape, generator=generator) - 0.5
                 (values + place % 2).numpy().tofile(file)  # Gains and variances are near 1.
-            values = torch.randn(weight.shape, generator=generator)
-            (values * (1 / weight[0].numel()) ** 0.5).numpy().tofile(file)
+            # A prime number of draws, repeated: drawing 50 million would take most of a test.
+            values = torch.randn(min(weight.numel(), 100_003), generator=generator)
+            np.resize((values / weight[0].numel() ** 0.5).numpy(), weight.shape).tofile(file)
     return path
 
 
@@ -71,7 +73,7 @@ def assert_same_as_opencv(cfg, weights, names, images):
     net = cv2.dnn.readNetFromDarknet(str(cfg), str(weights))
     net.setInput(images.contiguous().numpy())
     theirs = torch.from_numpy(np.concatenate(net.forward(net.getUnconnectedOutLayersNames())))
-    with torch.no_grad():
+    with torch.no_grad(), uninitialised():
         ours = load_darknet(cfg, weights, names).candidates(images)
     size, (boxes,) = torch.tensor(images.shape[:1:-1]), ours.boxes
     centred = torch.cat(

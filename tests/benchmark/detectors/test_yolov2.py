@@ -12,7 +12,7 @@ from benchmark.detectors.networks import BODIES
 from benchmark.detectors.weights import M0, load_yolov2, read_card
 from benchmark.detectors.yolov2 import YOLOv2
 from benchmark.errors import UserError
-from benchmark.evaluation import evaluate
+from benchmark.evaluation import detect_all
 from benchmark.suite import load_suite
 from tests.helpers import people
 
@@ -25,9 +25,13 @@ def scene():
 
 
 def test_darknet19_has_the_size_and_grid_of_the_original():
-    model = YOLOv2(BODIES["darknet19"](), VOC_CLASSES).eval()
+    with torch.device("meta"):
+        model, images = (
+            YOLOv2(BODIES["darknet19"](), VOC_CLASSES).eval(),
+            torch.zeros(1, 3, 416, 416),
+        )
     assert sum(parameter.numel() for parameter in model.parameters()) == 50_655_389
-    assert model(torch.zeros(1, 3, 416, 416)).shape == (1, 125, 13, 13)
+    assert model(images).shape == (1, 125, 13, 13)
 
 
 @pytest.mark.parametrize("body", BODIES)
@@ -68,8 +72,12 @@ def test_m0_ships_in_half_precision_with_the_recipe_of_the_inria_suite():
 
 
 def test_m0_reaches_the_papers_ap_on_inria(m0, make_context, data_root):
-    suite = load_suite("inria")
-    found = evaluate(m0, Splits(suite.data, data_root).i1, [], make_context())
+    """In bf16 where that is faster: it moves the AP by far less than the tolerance."""
+    suite, context = load_suite("inria"), make_context()
+    with context.compute.autocast():
+        found = detect_all(
+            m0.frozen(context.compute), Splits(suite.data, data_root).i1, [], context
+        )
     ap = found.score("person", suite.scoring).ap
     assert ap >= 88.1
     assert ap == pytest.approx(read_card(M0).scores["person AP on inria:test"], abs=0.5)
