@@ -1,4 +1,4 @@
-"""The largest inputs that are read. Past these, a file is refused before it is decoded."""
+"""The largest inputs that are read. Past these, a file is refused before any work is done."""
 
 from pathlib import Path
 
@@ -15,6 +15,10 @@ CFG_LAYERS = 2000
 CFG_WEIGHTS = 500_000_000
 ARCHIVE_BYTES = 16 * _GIB
 ARCHIVE_FILES = 1_000_000
+# A suite's budgets. The paper's largest are 80,200 steps of 64 images.
+STEPS = 1_000_000
+BATCH = 1024
+REPEATS = 1000
 
 
 def bounded(path: Path, limit: int) -> Path:

@@ -1,6 +1,6 @@
 """The sections of a suite: the threat model, the scoring rules and the budgets."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -8,13 +8,12 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
+    model_validator,
 )
 
 from benchmark.data.dataset import class_name
-from benchmark.limits import PATCH_SIDE
+from benchmark.limits import BATCH, PATCH_SIDE, REPEATS, STEPS
 
 APRule = Literal["voc", "voc07", "coco"]
 # Where patches go: on every target, once in the top left corner, or once away from all targets.
@@ -23,6 +22,8 @@ BodyName = Literal["compact", "darknet19"]
 ClassName = Annotated[str, AfterValidator(class_name)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 ImageSide = Annotated[int, Field(ge=32, le=2048, multiple_of=32)]
+Steps = Annotated[int, Field(gt=0, le=STEPS)]
+Batch = Annotated[int, Field(gt=0, le=BATCH)]
 
 
 class Settings(BaseModel):
@@ -68,8 +69,8 @@ class Scoring(Settings):
 class Fitting(Settings):
     """The optimiser of the shared attack loop."""
 
-    steps: PositiveInt = 2000
-    batch: PositiveInt = 4
+    steps: Steps = 2000
+    batch: Batch = 4
     resolution: Annotated[int, Field(ge=2, le=PATCH_SIDE)] = 48
     rate: PositiveFloat = 0.25
     schedule: Literal["cosine", "constant", "stepped"] = "cosine"
@@ -85,24 +86,30 @@ class PatchSet(Settings):
 
     rounds: Annotated[int, Field(ge=0, le=20)] = 3
     runs: Annotated[int, Field(ge=2, le=100)] = 5
-    steps: PositiveInt = 800
+    steps: Steps = 800
 
 
 class Stage(Settings):
     size: ImageSide
-    steps: PositiveInt
+    steps: Steps
 
 
 class Training(Settings):
     """A run of the shared training loop: one learning-rate schedule over all the stages."""
 
     stages: Annotated[tuple[Stage, ...], Field(min_length=1)]
-    batch: PositiveInt = 16
+    batch: Batch = 16
     rate: PositiveFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.05
     freeze_early: bool = True
-    i0_repeats: NonNegativeInt = 2
+    i0_repeats: Annotated[int, Field(ge=0, le=REPEATS)] = 2
 
     @property
     def steps(self) -> int:
         return sum(stage.steps for stage in self.stages)
+
+    @model_validator(mode="after")
+    def _within_the_limit(self) -> Self:
+        if self.steps > STEPS:
+            raise ValueError(f"its stages have {self.steps:,} steps, over the limit of {STEPS:,}")
+        return self
