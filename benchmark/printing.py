@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from benchmark.data.comments import uncommented
 from benchmark.errors import UserError, blaming
 from benchmark.hashing import digest
 from benchmark.limits import SETTINGS_BYTES, read_text
@@ -17,6 +18,7 @@ _PAPER = 0.94
 _INKS = ((0.12, 0.66, 0.92), (0.90, 0.14, 0.55), (0.99, 0.93, 0.14))
 _GREYS = (0.08, 0.35, 0.65)
 _MAX_COLOURS = 4096
+_DISTANCES_AT_ONCE = 1 << 24  # All of them, for the largest patch and palette, would be 64 GiB.
 
 
 def load_palette(file: str | None) -> Tensor:
@@ -42,8 +44,8 @@ def _read_palette(path: Path) -> Tensor:
         lines = read_text(path, SETTINGS_BYTES).splitlines()
     rows = []
     for number, line in enumerate(lines, 1):
-        fields = re.findall(r'[^\s,;"]+', line.partition("#")[0])
         with blaming(f"{path}, line {number}"):
+            fields = re.findall(r'[^\s,;"]+', uncommented(line))
             if len(fields) not in {0, 3}:
                 raise ValueError("expected red, green and blue, such as 0.8,0.25,0.1")
             rows += [[float(field) for field in fields]] if fields else []
@@ -58,9 +60,10 @@ def _read_palette(path: Path) -> Tensor:
 
 
 def nearest_colours(patch: Tensor, palette: Tensor) -> Tensor:
-    pixels = patch.detach().flatten(1).T
-    nearest = torch.addmm(palette.square().sum(1), pixels, palette.T, alpha=-2).argmin(1)
-    return palette[nearest].T.reshape(patch.shape)
+    parts = patch.detach().flatten(1).T.split(_DISTANCES_AT_ONCE // len(palette))
+    squares = palette.square().sum(1)
+    nearest = [torch.addmm(squares, pixels, palette.T, alpha=-2).argmin(1) for pixels in parts]
+    return palette[torch.cat(nearest)].T.reshape(patch.shape)
 
 
 def non_printability(patch: Tensor, palette: Tensor) -> Tensor:

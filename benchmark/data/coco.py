@@ -1,22 +1,34 @@
 """COCO JSON: annotation files, and the lists of detections that go with them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, FiniteFloat, NonNegativeInt, TypeAdapter
+import numpy as np
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    FiniteFloat,
+    NonNegativeInt,
+    TypeAdapter,
+    ValidationError,
+)
 
 from benchmark.boxes import Detections
+from benchmark.data import foreign
 from benchmark.data.dataset import Annotation, Box, Dataset, Sample, Truth, class_name
 from benchmark.data.files import ImageFile
-from benchmark.data.layout import LABEL_FOLDERS, relocated
+from benchmark.data.layout import KEYPOINTS, LABEL_FOLDERS, SPLIT_NAME, all_relocated
+from benchmark.data.numbering import class_numbers
 from benchmark.errors import UserError, blaming
 from benchmark.limits import DATASET_BYTES, read_text
 
 T = TypeVar("T")
 _Id = int | str
+_Bbox = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
 
 
 class _Image(BaseModel):
@@ -37,23 +49,21 @@ class _Boxed:
 
     image_id: _Id
     category_id: _Id
-    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
-
-    @property
-    def box(self) -> Box:
-        left, top, width, height = self.bbox
-        return left, top, left + width, top + height
 
 
 @dataclass(slots=True)
 class _Object(_Boxed):
+    # An object that was given no box has an empty list.
+    bbox: Annotated[_Bbox | None, BeforeValidator(lambda bbox: bbox or None)]
     iscrowd: bool | None = False
     ignore: bool | None = False
 
 
 @dataclass(slots=True)
 class _Detection(_Boxed):
+    bbox: _Bbox
     score: FiniteFloat
+    file_name: object = None  # Only Ultralytics writes it.
 
 
 class _File(BaseModel):
@@ -65,8 +75,7 @@ class _File(BaseModel):
 def read_coco(path: Path) -> Dataset:
     """Boxes are kept as written, as pycocotools keeps them. An image is opened only if the
     file gives no size for it, and none need exist for detections to be scored."""
-    with blaming(path):
-        content = _File.model_validate_json(read_text(path, DATASET_BYTES))
+    content = _parsed(path, TypeAdapter(_File), "a COCO file", foreign.LABEL_FORMATS)
     categories = {str(category.id): class_name(category.name) for category in content.categories}
     if any(categories[str(c.id)] != class_name(c.name) for c in content.categories):
         raise UserError(f"{path}: two categories share an id. Give each its own.")
@@ -78,13 +87,14 @@ def read_coco(path: Path) -> Dataset:
         place = f"{path}: annotation {index}"
         label = _look_up(categories, row.category_id, place, "category_id")
         owned = _look_up(objects, row.image_id, place, "image_id")
-        if min(row.bbox[2:]) > 0:
-            owned.append(Annotation(label, row.box, bool(row.ignore), bool(row.iscrowd)))
+        if row.bbox and min(row.bbox[2:]) > 0:
+            owned.append(Annotation(label, _corners(row.bbox), bool(row.ignore), bool(row.iscrowd)))
         else:
-            problems.append(f"{place}: dropped the box {row.bbox}: it has no area.")
-    folders, samples = _image_folders(path), []
+            problems.append(f"{place}: dropped the box {row.bbox or []}: it has no area.")
+    files = all_relocated((i.file_name for i in content.images), _image_folders(path), path)
+    samples = []
     for image, rows in zip(content.images, objects.values(), strict=True):
-        found = relocated(image.file_name, folders)
+        found = files[image.file_name]
         picture = ImageFile(found or path.parent / image.file_name)
         size = image.width or 0, image.height or 0
         samples.append(
@@ -98,11 +108,34 @@ def read_coco(path: Path) -> Dataset:
     return Dataset(str(path), "coco", samples, problems, categories)
 
 
+def _parsed(path: Path, shape: TypeAdapter[T], kind: str, formats: str) -> T:
+    """A fault inside an entry is named. One outside them means a file of another kind."""
+    if path.is_dir():
+        raise foreign.unreadable(path, "it is a folder", formats)
+    with blaming(path):
+        try:
+            return shape.validate_json(read_text(path, DATASET_BYTES))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            if len(fault["loc"]) > 1:
+                raise
+            detail = ": ".join([*map(str, fault["loc"]), fault["msg"]])
+            raise foreign.unreadable(path, f"it is not {kind} ({detail})", formats) from error
+
+
+def _corners(bbox: _Bbox) -> Box:
+    left, top, width, height = bbox
+    return left, top, left + width, top + height
+
+
 def _image_folders(path: Path) -> list[Path]:
     """Where `annotations/instances_val2017.json` or `val.json` may have its images, best first."""
-    split, here = path.stem.removeprefix("instances_"), path.parent
+    split, here = path.stem.removeprefix("instances_").removeprefix(KEYPOINTS), path.parent
     bases = [here, here.parent] if here.name.lower() in LABEL_FOLDERS else [here]
-    inner = ["", split, f"images/{split}", f"{split}/images", "images", "data", "JPEGImages"]
+    # So too for `stuff_val2017.json`, or `val_small.json`.
+    splits = [split, *filter(SPLIT_NAME.fullmatch, re.split(r"[-_. ]", split))]
+    named = (name for each in splits for name in (each, f"images/{each}", f"{each}/images"))
+    inner = dict.fromkeys(["", *named, "images", "data", "JPEGImages"])
     return [folder for name in inner for base in bases if (folder := base / name).is_dir()]
 
 
@@ -110,29 +143,30 @@ def read_detections(path: Path, dataset: Dataset) -> list[Detections]:
     """A COCO results list, as one `Detections` per sample.
 
     Where the dataset has no ids of its own, `image_id` is the file's stem and `category_id` is
-    the class's name. Any one number will do if the dataset has only one class.
+    the class's name or its number.
     """
-    with blaming(path):
-        rows = TypeAdapter(list[_Detection]).validate_json(read_text(path, DATASET_BYTES))
+    rows = _parsed(path, TypeAdapter(list[_Detection]), "a results list", foreign.DETECTION_FORMATS)
     ids = {sample.id: sample.id for sample in dataset.samples}
     # VOC's 000007 is written as the number 7 by most tools.
     ids = {str(int(name)): name for name in ids if name.isdecimal()} | ids
-    categories = dataset.categories or _only_class(dataset, rows)
     found: dict[str, list[tuple[Box, float, str]]] = defaultdict(list)
     for index, row in enumerate(rows):
         place = f"{path}: detection {index}"
         if min(row.bbox[2:]) < 0:
             raise UserError(f"{place}: bbox must be [x, y, width, height], not {list(row.bbox)}.")
         image = _look_up(ids, row.image_id, place, "image_id")
-        found[image].append((row.box, row.score, _label(row.category_id, categories, place)))
-    return [Detections.of(found[sample.id]) for sample in dataset.samples]
-
-
-def _only_class(dataset: Dataset, rows: list[_Detection]) -> dict[str, str]:
-    names = {str(label) for sample in dataset.samples for label in sample.truth.labels}
-    numbers = {str(row.category_id) for row in rows}
-    unambiguous = len(names) == len(numbers) == 1 and min(numbers).isdecimal()
-    return {numbers.pop(): names.pop()} if unambiguous else {}
+        found[image].append((_corners(row.bbox), row.score, str(row.category_id)))
+    numbered = [Detections.of(found[sample.id]) for sample in dataset.samples]
+    with blaming(path):
+        categories = class_numbers(dataset, numbered, any(row.file_name for row in rows))
+    names: dict[str, str] = {}
+    for index, row in enumerate(rows):
+        if (key := str(row.category_id)) not in names:
+            names[key] = _label(row.category_id, categories, f"{path}: detection {index}")
+    return [
+        replace(each, labels=np.array([names[key] for key in each.labels.tolist()], dtype=str))
+        for each in numbered
+    ]
 
 
 def _label(category: _Id, categories: Mapping[str, str], place: str) -> str:

@@ -47,7 +47,7 @@ class ImageFile:
 
     def size(self) -> tuple[int, int]:
         """The upright width and height, from the header alone."""
-        with self._opened() as image:
+        with self.opened() as image:
             # The PNG reader's own getexif decodes the whole image.
             orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
             width, height = image.size
@@ -56,7 +56,7 @@ class ImageFile:
         return (height, width) if swap else (width, height)
 
     def open(self) -> Image.Image:
-        with self._opened() as image:
+        with self.opened() as image:
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
@@ -64,13 +64,19 @@ class ImageFile:
             return image if image.mode == "RGB" else image.convert("RGB")
 
     @contextmanager
-    def _opened(self) -> Iterator[Image.Image]:
+    def opened(self) -> Iterator[Image.Image]:
         faults = blaming(self.path, SyntaxError, Image.DecompressionBombError)
         with faults, Image.open(self.path, formats=_DECODERS) as image:
             if image.width * image.height > IMAGE_PIXELS:
                 raise ValueError(
                     f"it is {image.width} x {image.height}, over the limit of "
                     f"{IMAGE_PIXELS:,} pixels"
+                )
+            # Pillow gives 16-bit PGM as mode I too, and there the range is known.
+            if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+                raise ValueError(
+                    "its pixels are floats, or signed or 32-bit integers, so the value of white is "
+                    "unknown. Save it as an 8-bit PNG."
                 )
             yield image
 
@@ -83,7 +89,27 @@ def open_patch(path: Path) -> Image.Image:
             f"{path} is {width} x {height}. Crop or resize it to a square of at most "
             f"{PATCH_SIDE} px."
         )
-    return file.open()
+    with file.opened() as image:
+        deep = any(";16" in str(tile.args) for tile in image.tile)
+        pages = getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
+    if pages > 1:  # As an array of 3 x N x N may be saved.
+        raise UserError(f"{path} has {pages} pages. Save the patch as one RGB picture.")
+    patch = file.open()
+    if deep and not patch.getbbox():
+        raise UserError(
+            f"{path} has 16 bits and no value over 255, so it is black. Save it as an 8-bit PNG."
+        )
+    return patch
+
+
+def check_stated_size(stated: tuple[int, int], size: tuple[int, int], field: str) -> None:
+    """Call it under `blaming`. Tools that do not know the size state 0 or 1."""
+    if min(stated) > 1 and max(abs(stated[0] - size[0]), abs(stated[1] - size[1])) > 1:
+        raise ValueError(
+            f"its boxes are for {stated[0]} x {stated[1]} pixels, but the upright image is "
+            f"{size[0]} x {size[1]}. Was it resized or rotated since? "
+            f"If the boxes are right, correct {field}."
+        )
 
 
 def checked_truth(

@@ -6,6 +6,7 @@ Images and labels pair up by their paths, less the folders that only say what a 
 
 import mmap
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from benchmark.data import foreign
 from benchmark.data.files import IMAGE_SUFFIXES
 from benchmark.errors import UserError, blaming
 from benchmark.limits import DATASET_FILES
@@ -21,7 +23,10 @@ IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages", "pngimages", "p
 LABEL_FOLDERS = {"labels", "annotations", "annotation", "anns", "xml", "xmls"}
 NAME_FILES = {"classes.txt", "labels.txt", "_darknet.labels", "_classes.txt"}
 _NEITHER = {"__macosx", "imagesets", "pedmasks", "segmentationclass", "segmentationobject"}
-_OTHER_COCO = ("captions_", "person_keypoints_", "image_info_", "stuff_", "panoptic_")
+THYS_LABELS = "yolo-labels"  # Inside the folder of images. Others add a detector's name to it.
+SPLIT_NAME = re.compile(r"(?:train|val|valid|validation|test|trainval)\d*", re.IGNORECASE)
+KEYPOINTS = "person_keypoints_"
+_OTHER_COCO = ("captions_", KEYPOINTS, "image_info_", "stuff_", "panoptic_")
 _PASCAL_SIGNS = b"PASCAL Annotation", b"Objects with ground truth"
 _SNIFFED = 8
 
@@ -30,16 +35,21 @@ Place = tuple[str, ...]
 
 @dataclass
 class Layout:
-    """`images`, and each format's `labels`, are by place. `coco` has the COCO files."""
+    """`images`, and each format's `labels`, are by place. `coco` has the COCO files, and
+    `others` has whatever else may hold labels."""
 
     root: Path
     images: dict[Place, Path] = field(default_factory=dict)
     labels: dict[str, dict[Place, Path]] = field(default_factory=lambda: defaultdict(dict))
     coco: list[Path] = field(default_factory=list)
+    others: list[Path] = field(default_factory=list)
 
     def files(self) -> list[Path]:
         labels = (path for found in self.labels.values() for path in found.values())
         return [*self.images.values(), *labels, *self.coco]
+
+    def has_pairs(self) -> bool:
+        return any(self.images.keys() & found.keys() for found in self.labels.values())
 
     def add(self, files: Iterable[Path]) -> None:
         texts = defaultdict(list)
@@ -53,6 +63,8 @@ class Layout:
                 self.coco.append(path)
             elif suffix == ".txt" and path.name.lower() not in NAME_FILES:
                 texts[path.parent].append(path)
+            elif suffix in foreign.SUFFIXES:
+                self.others.append(path)
         for paths in texts.values():
             table = self.labels["pascal-text" if _are_pascal(paths) else "yolo"]
             for path in paths:
@@ -68,14 +80,15 @@ def find_layout(folder: Path) -> Layout:
     """A folder of images alone, or of labels alone, is joined by its twin."""
     layout = Layout(folder)
     layout.add(_walk(folder))
-    paired = any(layout.images.keys() & found.keys() for found in layout.labels.values())
-    if not paired and not layout.coco:
+    if folder.name.startswith(THYS_LABELS) and not layout.images:
+        layout.images = images_in(folder.parent)
+    elif not layout.has_pairs() and not layout.coco:
         for twin in twins(folder, LABEL_FOLDERS if layout.images else IMAGE_FOLDERS):
             layout.add(_walk(twin))
     if layout.images and not layout.coco and not any(layout.labels.values()):
         named = (f"annotations/*{folder.name}.json", f"{folder.name}.json")
         near = (p for above in folder.parents[:2] for name in named for p in above.glob(name))
-        layout.coco += filter(_is_coco, near)
+        layout.add(dict.fromkeys(near))
     return layout
 
 
@@ -112,6 +125,24 @@ def relocated(written: str, bases: Iterable[Path]) -> Path | None:
     parts, folders = Path(written.replace("\\", "/")).parts, list(bases)
     tails = (base.joinpath(*parts[start:]) for start in range(len(parts)) for base in folders)
     return next((Path(os.path.abspath(tail)) for tail in tails if os.path.exists(tail)), None)
+
+
+def all_relocated(paths: Iterable[str], bases: list[Path], origin: Path) -> dict[str, Path | None]:
+    """Two paths must not be cut down to one tail: `day/1.jpg` is not `night/1.jpg`."""
+    found = {written: relocated(written, bases) for written in paths}
+    first: dict[Path, str] = {}
+    for written, path in found.items():
+        if path and (other := first.setdefault(path, written)) != written:
+            tails = (reversed(parts_of(each)) for each in (written, other))
+            if any(ours != theirs for ours, theirs in zip(*tails, strict=False)):
+                raise UserError(
+                    f"{origin}: {other} and {written} cannot both be {path}. Correct the paths."
+                )
+    return found
+
+
+def parts_of(written: str) -> list[str]:
+    return [part for part in Path(written.replace("\\", "/")).parts if part != ".."]
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from benchmark.data.dataset import Annotation, class_name
+from benchmark.data.files import check_stated_size
 from benchmark.errors import UserError, blaming
 from benchmark.limits import LABEL_BYTES, bounded
 
@@ -13,12 +14,15 @@ _BOX = re.compile(
     rf"\s*{_POINT}\s*-\s*{_POINT}"
 )
 _COUNT = re.compile(r"Objects with ground truth\s*:\s*(\d+)")
+_SIZE = re.compile(r"Image size[^:\n]{0,200}:\s*(\d+)\s*x\s*(\d+)", re.IGNORECASE)
 _ORIGIN = re.compile(rf"Top left pixel co-ordinates\s*:\s*{_POINT}")
 
 
 def parse(path: Path, size: tuple[int, int]) -> list[Annotation]:
     with blaming(path):
         text = bounded(path, LABEL_BYTES).read_text("latin-1")
+        if stated := _SIZE.search(text):
+            check_stated_size((int(stated[1]), int(stated[2])), size, "its `Image size` line")
     count, rows = _COUNT.search(text), _BOX.findall(text)
     if count is None:
         raise UserError(

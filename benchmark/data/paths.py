@@ -3,16 +3,24 @@
 import re
 from pathlib import Path
 
+from benchmark.data import foreign
 from benchmark.data.coco import read_coco
+from benchmark.data.data_yaml import YAML_SUFFIXES, Description, name_files
 from benchmark.data.dataset import Dataset
 from benchmark.data.files import IMAGE_SUFFIXES, ImageFile
 from benchmark.data.folders import read_layout
-from benchmark.data.layout import Layout, find_layout, images_in, layout_of, relocated
-from benchmark.data.yolo import YAML_SUFFIXES, Description, name_files
+from benchmark.data.layout import (
+    KEYPOINTS,
+    Layout,
+    all_relocated,
+    find_layout,
+    images_in,
+    layout_of,
+)
 from benchmark.errors import UserError, blaming
 from benchmark.limits import DATASET_BYTES, read_text
 
-_YAML_SPLIT = re.compile(r"(.*\.ya?ml):(\w+)", re.IGNORECASE)
+_YAML_SPLIT = re.compile(r"(.*\.ya?ml):([\w-]+)", re.IGNORECASE)
 
 
 def read_path(path: Path, unlabelled: bool = False) -> Dataset:
@@ -52,11 +60,13 @@ def _layout(written: Path) -> Layout:
         places = Description.read(path).locate(path, split) or [path.parent]
         return layout_of(path, (image for place in places for image in _images(place)))
     if suffix == ".txt":
+        if foreign.is_foreign(path):
+            raise foreign.unreadable(path, "")
         return layout_of(path, _images(path))
     if suffix in {*IMAGE_SUFFIXES, ".xml", ".zip", ".tar", ".gz"}:
-        raise UserError(
-            f"{path} is not a dataset. Name a folder, a COCO JSON file, a data.yaml or a "
-            "list of images."
+        raise foreign.unreadable(
+            path,
+            "it is not a dataset. Name a folder, a COCO JSON file, a data.yaml or a list of images",
         )
     return Layout(path, coco=[path])
 
@@ -66,18 +76,15 @@ def _images(place: Path) -> list[Path]:
     if place.is_dir():
         return list(images_in(place).values())
     with blaming(place):
-        lines = read_text(place, DATASET_BYTES).splitlines()
+        lines = [line.strip() for line in read_text(place, DATASET_BYTES).splitlines()]
     year = next((above.parent for above in place.parents[:2] if above.name == "ImageSets"), None)
     by_id = {p[-1]: image for p, image in images_in(year / "JPEGImages").items()} if year else {}
+    by_path = {} if year else all_relocated(lines, [place.parent], place)
     images = set()
-    for number, line in enumerate(map(str.strip, lines), 1):
+    for number, line in enumerate(lines, 1):
         if line:
             # VOC's lists for one class follow each id with a flag.
-            image = (
-                by_id.get(line, by_id.get(line.split()[0]))
-                if year
-                else relocated(line, [place.parent])
-            )
+            image = by_id.get(line, by_id.get(line.split()[0])) if year else by_path[line]
             if image is None or image.suffix.lower() not in IMAGE_SUFFIXES:
                 raise UserError(f"{place}, line {number}: there is no image {line!r}.")
             images.add(image)
@@ -88,7 +95,10 @@ def _coco_file(layout: Layout) -> Path | None:
     """A COCO file yields to labels that lie with each image, unless those are only YOLO's."""
     if any(layout.labels[name].keys() & layout.images.keys() for name in ("pascal-text", "voc")):
         return None
-    if len(layout.coco) > 1:
-        names = ", ".join(map(str, layout.coco[:4]))
+    files = layout.coco
+    if not files and not layout.has_pairs():  # These have the boxes of people, and no others.
+        files = [path for path in layout.others if path.name.startswith(KEYPOINTS)]
+    if len(files) > 1:
+        names = ", ".join(map(str, files[:4]))
         raise UserError(f"{layout.root} has several COCO files. Name one of them: {names}")
-    return next(iter(layout.coco), None)
+    return next(iter(files), None)

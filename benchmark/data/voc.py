@@ -6,6 +6,8 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import ElementTree
 
 from benchmark.data.dataset import Annotation, class_name
+from benchmark.data.files import check_stated_size
+from benchmark.data.foreign import unreadable
 from benchmark.errors import blaming
 from benchmark.limits import LABEL_BYTES, NESTING, bounded
 
@@ -20,17 +22,12 @@ def parse(path: Path, size: tuple[int, int]) -> list[Annotation]:
     with blaming(path, ParseError, LookupError):
         root = _root(bounded(path, LABEL_BYTES))
         if root.tag != "annotation":
-            raise ValueError("expected VOC XML, whose outermost element is <annotation>")
+            raise unreadable(path, "its outermost element is not VOC's <annotation>")
         stated = [root.findtext(f"size/{side}", "").strip() or "0" for side in ("width", "height")]
         width, height = (
             round(float(text)) if text.replace(".", "", 1).isdecimal() else 0 for text in stated
         )
-        if min(width, height) > 1 and max(abs(width - size[0]), abs(height - size[1])) > 1:
-            raise ValueError(
-                f"its boxes are for {width} x {height} pixels, but the upright image is "
-                f"{size[0]} x {size[1]}. Was it resized or rotated since? "
-                "If the boxes are right, correct <size>."
-            )
+        check_stated_size((width, height), size, "<size>")
         return [_annotation(element) for element in root.findall("object")]
 
 

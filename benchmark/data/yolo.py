@@ -1,125 +1,82 @@
-"""YOLO text labels, and the data.yaml or list of names that goes with them."""
+"""YOLO text labels."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
-import yaml
-from pydantic import BaseModel
-
-from benchmark.data.dataset import Annotation, class_name
-from benchmark.data.layout import IMAGE_FOLDERS, LABEL_FOLDERS, NAME_FILES, relocated
-from benchmark.data.names import read_names
+from benchmark.data import foreign
+from benchmark.data.comments import uncommented
+from benchmark.data.data_yaml import YAML_SUFFIXES, descriptions, name_files
+from benchmark.data.dataset import Annotation
 from benchmark.errors import UserError, blaming
-from benchmark.limits import LABEL_BYTES, SETTINGS_BYTES, read_text
+from benchmark.limits import LABEL_BYTES, read_text
 
-YAML_SUFFIXES = ".yaml", ".yml"
-_SPLIT_FOLDERS = {"train", "val", "valid", "validation", "test", "obj_train_data"}
 _OVERSHOOT = 0.5  # A box may run this far past the image. Further, and it is not a fraction.
-
-
-class Description(BaseModel):
-    """A data.yaml."""
-
-    names: list[str] | dict[int, str] = []
-    kpt_shape: list[int] = []
-    path: str = ""
-    train: str | list[str] = []
-    val: str | list[str] = []
-    test: str | list[str] = []
-
-    @classmethod
-    def read(cls, file: Path) -> "Description":
-        with blaming(file, yaml.YAMLError):
-            # This loader leaves every value a string, so a class called `no` stays one.
-            return cls.model_validate(
-                yaml.load(read_text(file, SETTINGS_BYTES), yaml.BaseLoader) or {}
-            )
-
-    @property
-    def categories(self) -> dict[str, str]:
-        pairs = self.names.items() if isinstance(self.names, dict) else enumerate(self.names)
-        return {str(number): class_name(name) for number, name in pairs}
-
-    def locate(self, file: Path, split: str) -> list[Path]:
-        """The folders or lists of a split's images, or of every split's."""
-        if split not in {"", "train", "val", "test"}:
-            raise UserError(f"{file}: a split is train, val or test, and not {split!r}.")
-        values = [getattr(self, name) for name in ([split] if split else ["train", "val", "test"])]
-        entries = [
-            e for v in values for e in ([v] if isinstance(v, str) else v) if e not in {"", "null"}
-        ]
-        if split and not entries:
-            raise UserError(f"{file} has no {split} split.")
-        bases = [file.parent / self.path.replace("\\", "/"), file.parent]
-        found = {entry: relocated(entry, bases) for entry in entries}
-        # Exports list splits that they left empty, so only one that was asked for must exist.
-        if missing := [
-            e for e, path in found.items() if not path and (split or not any(found.values()))
-        ]:
-            raise UserError(f"{file}: there is no {missing[0]}.")
-        return list(dict.fromkeys(filter(None, found.values())))
-
-
-def name_files(root: Path, folders: Iterable[Path] = ()) -> list[Path]:
-    """Files that may name the classes, from the label folders up to the dataset's own."""
-    searched: dict[Path, None] = {}
-    for folder in (*sorted(folders), root if root.is_dir() else root.parent):
-        searched[folder] = None
-        while folder != folder.parent and (
-            root in folder.parents or _is_a_part(folder) or _is_a_part(folder.parent)
-        ):
-            searched[folder := folder.parent] = None
-    return [
-        path
-        for folder in searched
-        for path in sorted(folder.glob("[!.]*"))
-        if path.name.lower() in NAME_FILES or path.suffix.lower() in (*YAML_SUFFIXES, ".names")
-    ]
-
-
-def _is_a_part(folder: Path) -> bool:
-    return folder.name.lower() in IMAGE_FOLDERS | LABEL_FOLDERS | _SPLIT_FOLDERS
+_BOX_AND_SCORE = 5
+_SAMPLED = 1000
+_JOINTS = 17  # COCO's keypoints.
+_SLACK = 0.02  # How far a keypoint may lie outside its box.
+_DECLARE_POSES = "If they are a box and its keypoints, give their `kpt_shape` in a data.yaml"
 
 
 class Reader:
-    def __init__(self, root: Path, folders: Iterable[Path], problems: list[str]) -> None:
+    def __init__(self, root: Path, labels: Sequence[Path], problems: list[str]) -> None:
+        self._root, self._labels, self._problems = root, labels, problems
+        folders = {path.parent for path in labels}
         files = [root] if root.suffix.lower() in YAML_SUFFIXES else name_files(root, folders)
-        described = dict(_descriptions(files))
-        self._source = next(iter(described), None)
-        first = described[self._source] if self._source else Description()
-        self.categories = first.categories
+        described = dict(descriptions(files))
+        named = {file: d.categories for file, d in described.items() if d.names}
+        self._source = next(iter(named), None)
+        self.categories = next(iter(named.values()), {})
         self._has_poses = any(description.kpt_shape for description in described.values())
-        for file, other in described.items():
-            if other.categories != self.categories:
+        for file, categories in named.items():
+            if categories != self.categories:
                 raise UserError(
                     f"{self._source} and {file} name different classes. Keep one, or name "
                     "the YAML file as the dataset."
                 )
-        if not described:
+        if not named:
             problems.append(f"{root}: no data.yaml or classes.txt, so class 0 is taken for person.")
 
     def parse(self, path: Path, size: tuple[int, int]) -> list[Annotation]:
-        with blaming(path):
-            lines = read_text(path, LABEL_BYTES).splitlines()
         annotations = []
-        for number, line in enumerate(lines, 1):
-            if fields := line.partition("#")[0].split():
-                with blaming(f"{path}, line {number}"):
-                    annotations.append(self._annotation(fields, size))
+        for line, number, values in _rows(path):
+            with blaming(f"{path}, line {line}"):
+                annotations.append(self._annotation(number, values, size))
         # Exports repeat rows, and the second of a pair could never be found.
         return list(dict.fromkeys(annotations))
 
-    def _annotation(self, fields: list[str], size: tuple[int, int]) -> Annotation:
-        try:
-            number, x, y, width, height, *more = map(float, fields)
-        except ValueError:
+    @cached_property
+    def _has_outlines(self) -> bool:
+        """Whether long rows are outlines, and not boxes with more after them. One row seldom
+        tells, but a dataset's do: outlines vary in length, and the other kinds cannot."""
+        every = (values for path in self._labels for _, _, values in _rows(path))
+        long = (values for values in every if len(values) > _BOX_AND_SCORE)
+        rows = list(islice(long, _SAMPLED))
+        if len({len(row) for row in rows}) > 1:
+            return True
+        if all(len(row) == 6 and row[5].is_integer() for row in rows):
+            self._problems.append(
+                f"{self._root}: rows of 7 numbers are read as a class, a box, a confidence and "
+                "a track id, and not as triangles."
+            )
+            return False
+        if all(map(_has_visibility_flags, rows)):
+            return False
+        if 2 * sum(map(_has_points_in_its_box, rows)) > len(rows):
+            raise ValueError(f"these numbers do not look like an outline. {_DECLARE_POSES}")
+        return True
+
+    def _annotation(self, number: float, values: list[float], size: tuple[int, int]) -> Annotation:
+        outline = len(values) > _BOX_AND_SCORE and not self._has_poses and self._has_outlines
+        if outline and len(values) % 2:
             raise ValueError(
-                "expected a class number, x, y, width and height, as in 0 0.5 0.5 0.2 0.6"
-            ) from None
-        values = [x, y, width, height]
-        if outline := bool(more) and not len(more) % 2 and not self._has_poses:
-            values += more
-        if not all(-_OVERSHOOT <= value <= 1 + _OVERSHOOT for value in values):
+                f"{len(values)} numbers follow the class, so they are not an outline's points. "
+                f"Remove any confidence or track id. {_DECLARE_POSES}"
+            )
+        x, y, width, height = values[:4]
+        if not all(-_OVERSHOOT <= v <= 1 + _OVERSHOOT for v in (values if outline else values[:4])):
             raise ValueError(
                 "coordinates must be fractions of the image, from 0 to 1, and not pixels"
             )
@@ -144,17 +101,41 @@ class Reader:
         return self.categories.get(key, key if number else "person")
 
 
-def _descriptions(files: Iterable[Path]) -> Iterator[tuple[Path, Description]]:
-    for file in files:
-        if file.suffix.lower() not in YAML_SUFFIXES:
-            yield file, Description(names=read_names(file))
-        elif _mentions_names(file):
-            yield file, Description.read(file)
+def _rows(path: Path) -> Iterator[tuple[int, float, list[float]]]:
+    """Each row's line, its class, and the numbers after that."""
+    with blaming(path):
+        lines = read_text(path, LABEL_BYTES).splitlines()
+    for line, text in enumerate(lines, 1):
+        with blaming(f"{path}, line {line}"):
+            fields = uncommented(text).split()
+        if fields:
+            try:
+                number, x, y, width, height, *more = map(float, fields)
+            except ValueError:
+                if foreign.is_foreign(path):
+                    raise foreign.unreadable(path, "") from None
+                raise UserError(
+                    f"{path}, line {line}: expected a class number, x, y, width and height, as in "
+                    f"0 0.5 0.5 0.2 0.6. {foreign.LABEL_FORMATS}"
+                ) from None
+            yield line, number, [x, y, width, height, *more]
 
 
-def _mentions_names(file: Path) -> bool:
-    """Other YAML files lie in such folders too."""
-    with blaming(file):
-        return any(
-            line.startswith("names") for line in read_text(file, SETTINGS_BYTES).splitlines()
-        )
+def _has_visibility_flags(row: list[float]) -> bool:
+    """Keypoints as x, y and 0, 1 or 2. An outline along the image's edge has a few 0s and 1s."""
+    flags = row[6::3]
+    telling = len(row) % 2 == 1 or 2 in flags or len(flags) > 4
+    return len(row) % 3 == 1 and set(flags) <= {0, 1, 2} and telling
+
+
+def _has_points_in_its_box(row: list[float]) -> bool:
+    """Keypoints as x and y, with 0 0 for a hidden one. In an outline, the pair that would be the
+    width and height is a point like the others."""
+    x, y, width, height = row[:4]
+
+    def inside(across: float, down: float) -> bool:
+        return abs(across - x) <= width / 2 + _SLACK and abs(down - y) <= height / 2 + _SLACK
+
+    points = list(zip(row[4::2], row[5::2], strict=False))
+    fits = len(points) > 2 and all(point == (0, 0) or inside(*point) for point in points)
+    return fits and (not inside(width, height) or (0, 0) in points or len(points) == _JOINTS)

@@ -67,6 +67,9 @@ COCO = {
     "annotations/captions_val2017.json": coco(),
 }
 WINDOWS = "\ufeff" + ROW.replace(" ", "\t").replace("\n", " \r\n\r\n")
+POSE = ROW.strip() + " 0.2 0.2" * 17
+SPLITS = {"ds/val/images/a.jpg": None, "ds/val/labels/a.txt": ROW}
+THYS = {"pos/a.png": None, "pos/yolo-labels/a.txt": ROW}
 
 
 @pytest.mark.parametrize(
@@ -110,6 +113,39 @@ WINDOWS = "\ufeff" + ROW.replace(" ", "\t").replace("\n", " \r\n\r\n")
         ),
         ({"a.jpg": None, "_annotations.coco.json": coco()}, [""]),
         ({"images/a.jpg": None, "result.json": coco("C:\\Users\\me\\a.jpg")}, [""]),
+        (
+            {"val2017/a.jpg": None, "annotations/person_keypoints_val2017.json": coco()},
+            ["", "val2017", "annotations/person_keypoints_val2017.json"],
+        ),
+        (COCO | {"annotations/person_keypoints_val2017.json": "{}"}, ["", "val2017"]),
+        ({"val/a.jpg": None, "annotations/lvis_v1_val.json": coco()}, [""]),
+        (THYS, ["", "pos", "pos/yolo-labels"]),
+        (THYS | {"pos/yolo-labels/a.txt": "", "annotations/a.txt": pascal_text([B])}, ["", "pos"]),
+        (
+            {"a.jpg": None, "a.txt": "Image size (X x Y x C) : 100 x 100 x 3\n" + pascal_text([B])},
+            [""],
+        ),
+        ({"a.jpg": None, "a.txt": ROW.strip() + " 0.9 1"}, [""]),
+        ({"a.jpg": None, "a.txt": ROW.strip() + " 0.9 17"}, [""]),
+        ({"a.jpg": None, "a.txt": ROW.strip() + " 0.2 0.2 2 0 0 0"}, [""]),
+        (
+            SPLITS
+            | {
+                "ds/val/labels/a.txt": POSE,
+                "pose.yaml": "path: ds\nval: val\nkpt_shape: [17, 2]\nnames: [person]",
+                "other.yaml": "val: elsewhere\nnames: [car]",
+                "broken.yaml": "names: [",
+            },
+            ["ds", "ds/val", "ds/val/labels", "pose.yaml:val"],
+        ),
+        (SPLITS | {"d.yaml": "path: /content/ds\nval: val"}, ["d.yaml:val"]),
+        (
+            SPLITS
+            | {"d.yaml": "Validation: v.txt\nnight-1: ds/val", "v.txt": "x/ds/val/images/a.jpg"},
+            ["d.yaml", "d.yaml:val", "d.yaml:Validation", "d.yaml:night-1"],
+        ),
+        ({"images/a.jpg": None, "labels/a.txt": ROW, "d.yaml": "val: /ds/images"}, ["d.yaml:val"]),
+        ({"a.jpg": None, "a.txt": "1" + ROW[1:], "d.yaml": '{"names": [car, person]}'}, [""]),
     ],
 )
 def test_every_layout_gives_the_same_box(tmp_path, files, paths):
@@ -150,11 +186,74 @@ def test_every_layout_gives_the_same_box(tmp_path, files, paths):
         ({"a.jpg": None, "a.xml": "<a>" * 100}, "nested over 64"),
         ({"a.jpg": "<html>", "a.txt": ROW}, r"a\.jpg"),
         ({"a.json": coco(), "b.json": coco()}, "several COCO files"),
+        (
+            {"a.jpg": None, "a.txt": "Image size (X x Y x C) : 640 x 480 x 3\n" + pascal_text([B])},
+            "640 x 480",
+        ),
+        ({"a.jpg": None, "a.txt": ROW + "#REF!" + ROW[1:]}, "line 2: #REF! is not a number"),
+        ({"a.jpg": None, "a.txt": POSE}, "kpt_shape"),
+        ({"a.jpg": None, "a.txt": "0 0.7 0.5 0.2 0.6" + " 0.7 0.4" * 4}, "kpt_shape"),
+        ({"a.jpg": None, "a.txt": "0 0.1 0.1 0.5 0.1 0.5 0.9 0.1 0.9 0.97"}, "any confidence"),
+        (THYS | {"pos/yolo-labels_v4/a.txt": ROW}, "name one of them"),
     ],
 )
 def test_a_fault_is_named(tmp_path, files, complaint):
     with pytest.raises(UserError, match=complaint):
         read_path(make(tmp_path, files))
+
+
+@pytest.mark.parametrize(
+    ("path", "text", "complaint"),
+    [
+        ("d.yaml:val", "val: ../valid/images", "there is no ../valid/images"),
+        ("d.yaml:val", "train: images\nval: night/images", "there is no night/images"),
+        ("d.yaml:val", "train: /a/images/x\nval: /b/images/x", "cannot both be"),
+        ("d.yaml:val", "path: /content/ds\nval: val", "`path`, /content/ds"),
+        ("d.yaml:test", "Train: images", "no test split. It has Train"),
+        ("list.txt", "day/images/x/a.jpg\nnight/images/x/a.jpg", "cannot both be"),
+    ],
+)
+def test_a_missing_path_does_not_fall_to_another(tmp_path, path, text, complaint):
+    make(tmp_path, {"images/x/a.jpg": None, "labels/x/a.txt": ROW, path.partition(":")[0]: text})
+    with pytest.raises(UserError, match=complaint):
+        read_path(tmp_path / path)
+
+
+KITTI = "Pedestrian 0.00 0 -0.20 10 10 50 90 1.89 0.48 1.20 1.84 1.47 8.41 0.01\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "text"),
+    [
+        ("labelme", "images/a.json", '{"version": "5", "shapes": [], "imagePath": "a.jpg"}'),
+        ("CVAT", "annotations.xml", '<annotations><image name="a.jpg"/></annotations>'),
+        ("CVAT", "images/a.xml", '<annotations><image name="a.jpg"/></annotations>'),
+        ("CrowdHuman", "val.odgt", '{"ID": "a", "gtboxes": []}\n' * 2),
+        ("MOT", "gt/gt.txt", "1,1,10,10,40,80,1,1,0.5\n"),
+        ("KITTI", "label_2/a.txt", KITTI),
+        ("KITTI", "labels/a.txt", KITTI),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(tmp_path, name, file, text):
+    make(tmp_path, {"images/a.jpg": None, file: text})
+    for path in (tmp_path, tmp_path / file):
+        with pytest.raises(UserError, match=f"looks like {name}.*COCO JSON, VOC XML"):
+            read_path(path)
+
+
+def test_a_triangle_among_outlines_is_no_track(tmp_path):
+    rows = {"a.txt": "0 0.1 0.1 0.5 0.2 0.3 1", "b.txt": "0 0.1 0.1 0.5 0.1 0.5 0.9 0.1 0.9"}
+    samples = read_path(make(tmp_path, {"a.jpg": None, "b.jpg": None} | rows)).samples
+    assert [sample.truth.boxes.tolist() for sample in samples] == [[[10, 10, 50, 100]], [B]]
+
+
+@pytest.mark.parametrize("empty", [[], None])
+def test_an_empty_coco_box_is_dropped_and_listed(tmp_path, empty):
+    content = json.loads(coco())
+    content["annotations"].append(content["annotations"][0] | {"bbox": empty})
+    dataset = read_path(make(tmp_path, {"a.json": json.dumps(content)}) / "a.json")
+    assert dataset.samples[0].truth.boxes.tolist() == [B]
+    assert ["annotation 1: dropped" in problem for problem in dataset.problems] == [True]
 
 
 def test_yolo_cases(tmp_path):

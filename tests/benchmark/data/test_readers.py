@@ -126,6 +126,48 @@ def test_detections_that_cannot_be_matched_are_refused(tmp_path, change, complai
         read_detections(tmp_path / "found.json", dataset)
 
 
+def detected(folder, classes, labelled, number, **more):
+    """The name that one detection gets, which lies on an object of the class `labelled`."""
+    Image.new("RGB", (100, 100)).save(folder / "a.png")
+    (folder / "a.txt").write_text(f"{labelled} 0.3 0.5 0.4 0.8")
+    (folder / "classes.txt").write_text("\n".join(f"c{index}" for index in range(classes)))
+    row = {"image_id": "a", "category_id": number, "bbox": [10, 10, 40, 80], "score": 1} | more
+    (folder / "found.json").write_text(json.dumps([row]))
+    return read_detections(folder / "found.json", read_path(folder))[0].labels.item()
+
+
+@pytest.mark.parametrize(
+    ("classes", "labelled", "number", "more", "name"),
+    [
+        (1, 0, 7, {}, "c0"),
+        (3, 1, 1, {}, "c1"),
+        (3, 2, 1, {}, "c1"),
+        (3, 1, 1, {"file_name": "a.png"}, "c1"),
+        (3, 0, 1, {"file_name": "a.png"}, "c0"),
+        (3, 2, 1, {"file_name": "a.png"}, "c0"),
+        (3, 2, 3, {"file_name": "a.png"}, "c2"),
+        (80, 11, 13, {"file_name": "a.png"}, "c11"),
+    ],
+)
+def test_detections_count_from_0_unless_by_ultralytics(
+    tmp_path, classes, labelled, number, more, name
+):
+    assert detected(tmp_path, classes, labelled, number, **more) == name
+
+
+def test_detections_that_seem_to_count_from_1_are_refused(tmp_path):
+    with pytest.raises(UserError, match=r"1 is c1 if .* from 0.* c0 if .* from 1.*class's name"):
+        detected(tmp_path, 3, 0, 1)
+
+
+@pytest.mark.parametrize("name", ["a.txt", ""])
+def test_save_txt_is_not_a_file_of_detections(tmp_path, name):
+    dataset = read_path(labelled(tmp_path, "voc", voc(bndbox(*B))))
+    (tmp_path / "a.txt").write_text("0 0.3 0.5 0.4 0.8 0.9")
+    with pytest.raises(UserError, match=r"(YOLO text|a folder)\. .*COCO results file"):
+        read_detections(tmp_path / name, dataset)
+
+
 @pytest.mark.parametrize(
     ("source", "images", "persons"),
     [
