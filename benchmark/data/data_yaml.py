@@ -57,7 +57,8 @@ class Description(BaseModel):
         """The folders or lists of a split's images, or of every split's."""
         entries = self._entries(file, split)
         if split and not entries:
-            known = ", ".join(filter(_usual, self.model_extra or {})) or "none"
+            keys = filter(_usual, self.model_extra or {})
+            known = ", ".join(key for key in keys if self._entries(file, key)) or "none"
             raise UserError(f"{file} has no {split} split. It has {known}.")
         every = list(dict.fromkeys([*entries, *self._entries(file, "")]))
         bases = [relocated(self.path, [file.parent]) or file.parent, file.parent]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
+from PIL.ImageFile import ImageFile as Decoder
 
 from benchmark.data.dataset import Annotation, Truth
 from benchmark.errors import UserError, blaming
@@ -64,7 +65,7 @@ class ImageFile:
             return image if image.mode == "RGB" else image.convert("RGB")
 
     @contextmanager
-    def opened(self) -> Iterator[Image.Image]:
+    def opened(self) -> Iterator[Decoder]:
         faults = blaming(self.path, SyntaxError, Image.DecompressionBombError)
         with faults, Image.open(self.path, formats=_DECODERS) as image:
             if image.width * image.height > IMAGE_PIXELS:
