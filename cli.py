@@ -28,6 +28,7 @@ _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _STEPS = click.IntRange(1, 10**6)
 _SCALE = click.FloatRange(0, 1, min_open=True)
 _FORMATS = {".md": "markdown", ".html": "html", ".csv": "csv", ".tex": "latex"}
+_SUFFIXES = _FORMATS | {".htm": "html"} | dict.fromkeys(("", ".txt", ".markdown"), "markdown")
 _MANY = "Repeat it, give a comma list, or `all`."
 
 
@@ -126,10 +127,13 @@ _run_options = _together(
 )
 
 
-def _job(**options: Any) -> "Job":
+def _job(writes: bool = True, **options: Any) -> "Job":
     from leaderboard.running import make_job
 
-    return make_job(**options)
+    job = make_job(**options)
+    if writes:
+        click.get_current_context().with_resource(job.store.in_use())
+    return job
 
 
 def _cells(defense: tuple[str, ...], attack: tuple[str, ...]) -> list["Cell"]:
@@ -183,7 +187,7 @@ def run(
     **options: Any,
 ) -> None:
     """Run every defense against every attack."""
-    cells, job = _cells(defense, attack), _job(**options)
+    cells, job = _cells(defense, attack), _job(not dry_run, **options)
     from leaderboard.running import run_cells
     from leaderboard.summary import summarise_forecast, summarise_run
 
@@ -221,7 +225,9 @@ def leaderboard(
     from benchmark.store import write_atomically
     from leaderboard.formats import gather, render
 
-    format_ = format_ or _FORMATS.get(out.suffix.lower() if out else "", "markdown")
+    format_ = format_ or _SUFFIXES.get(out.suffix.lower() if out else "")
+    if format_ is None:
+        raise UserError(f"--out {out}: end its name in {', '.join(_FORMATS)}, or give --format.")
     content = render(gather(folders, published), format_).encode()
     write_atomically(out, content) if out else click.echo(content, nl=False)
 
@@ -307,7 +313,7 @@ def reproduce(out: Path, photos: bool, **options: Any) -> None:
 @_model_options
 def check(spec: str, kind: str | None, **options: Any) -> None:
     """Test your own defense, attack or detector against its contract."""
-    job = _job(**options)
+    job = _job(False, **options)
     from benchmark import checking
 
     for verdict, text in checking.check(job, spec, kind):
@@ -336,13 +342,13 @@ def cache(context: click.Context, cache: Path) -> None:
     type=click.FloatRange(0),
     required=True,
     metavar="DAYS",
-    help="0 deletes all that is not being made.",
+    help="0 deletes all.",
 )
 @click.option("--kind", multiple=True, help="Only this kind, as `cache` lists them.")
 @click.option("--cache", type=_FOLDER, help="The store, if it was not named before `prune`.")
 @click.pass_obj
 def prune(named: Path, days: float, kind: tuple[str, ...], cache: Path | None) -> None:
-    """Delete stored work. Results, and what is being made now, are kept."""
+    """Delete stored work. Results are kept, and so is everything while a command is running."""
     from benchmark import housekeeping
     from leaderboard.summary import summarise_store
 
@@ -373,7 +379,7 @@ def train(defense: str | None, out: Path, retrain: bool, **options: Any) -> None
     required=True,
     help="A dataset's folder, or a COCO JSON file.",
 )
-@click.option("--detections", type=_EXISTING_FILE, help="A COCO results file.")
+@click.option("--detections", type=_EXISTING, help="A COCO results file.")
 @click.option("--defense", metavar="SPEC", help="Or run this on the images, with nothing pasted.")
 @click.option(
     "--ap-rule",
@@ -433,7 +439,7 @@ def detect(
     spec, bench = DEFENSES.parse(defense), _workbench(**options)
     from benchmark.photographs import detect_photographs
 
-    sightings = detect_photographs(images, bench.defended(spec), bench.context, threshold, out)
+    sightings = detect_photographs(images, bench.defended(spec), bench.testing, threshold, out)
     if as_json:
         _echo_json([sighting.model_dump(mode="json") for sighting in sightings])
     else:
@@ -508,7 +514,7 @@ def export_data(attack: str, split: str, out: Path, **options: Any) -> None:
 
     dataset = bench.splits.i0 if split == "I0" else bench.splits.i1
     click.echo(
-        f"Wrote {export_coco(dataset, bench.attack(bench.detector, spec), bench.context, out)}"
+        f"Wrote {export_coco(dataset, bench.attack(bench.detector, spec), bench.testing, out)}"
     )
 
 

@@ -57,7 +57,8 @@ def run(
         [names] if isinstance(names, str) else names for names in (defense, attack)
     )
     cells = every_pair(job.defenses.select(defenses), job.attacks.select(attacks))
-    return pd.DataFrame(run_cells(job, cells, Path(out)).rows())
+    with job.store.in_use():
+        return pd.DataFrame(run_cells(job, cells, Path(out)).rows())
 
 
 def load(defense: str = "none", **options: Any) -> "Detector":
@@ -65,7 +66,8 @@ def load(defense: str = "none", **options: Any) -> "Detector":
     from benchmark.workbench import Workbench
 
     job = _job(options)
-    return Workbench(job).defended(job.defenses.parse(defense))
+    with job.store.in_use():
+        return Workbench(job).defended(job.defenses.parse(defense))
 
 
 def __getattr__(name: str) -> Any:

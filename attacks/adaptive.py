@@ -79,7 +79,8 @@ class Adaptive(GradientAttack):
         return Cost.of_fitting(suite, steps) + Cost.of_scoring(scored)
 
     def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
-        (transferred,) = Transfer().against(victim.undefended, context).pixels
+        transfer = Transfer().against(victim.undefended, context)
+        (transferred,) = transfer.pixels
         fitted_on, held_out = context.i0.parts()
         if not all(part.count(context.suite.threat.target) for part in (fitted_on, held_out)):
             fitted_on = held_out = context.i0  # Too few images to hold any out.
@@ -97,15 +98,17 @@ class Adaptive(GradientAttack):
 
         brief = stage(_TRIAL_SHARE, _TRIAL_RATE)
         trials = {
-            brief.fit_patch(source, objective, run, start).patch: objective
+            fit.patch: (objective, fit.history)
             for run, (objective, start) in enumerate(_trials(source, transferred), _FIRST_RUN)
+            for fit in [brief.fit_patch(source, objective, run, start)]
         }
         leader = choose(list(trials))
-        final = stage(1, _FINAL_RATE).fit_patch(
-            source, trials[leader], _FIRST_RUN + _TRIALS, leader
-        )
-        finalists = [transferred, leader, *final.snapshots[::-2][:_FINALISTS][::-1]]
-        return Patches([choose(finalists)], final.history)
+        objective, history = trials[leader]
+        final = stage(1, _FINAL_RATE).fit_patch(source, objective, _FIRST_RUN + _TRIALS, leader)
+        late = final.snapshots[::-2][:_FINALISTS][::-1]
+        histories = {transferred: transfer.history, leader: history}
+        winner = choose([*histories, *late])
+        return Patches([winner], histories.get(winner, final.history))
 
 
 def _trials(detector: Detector, transferred: Tensor) -> list[tuple[Objective, Tensor | None]]:

@@ -37,6 +37,7 @@ DETECTORS = Registry(
         "hf": Entry(
             "benchmark.detectors.huggingface:load_huggingface",
             "From Hugging Face: hf:name=facebook/detr-resnet-50.",
+            remote=True,
         ),
         "ultralytics": Entry(
             "benchmark.detectors.ultralytics_yolo:load_ultralytics",

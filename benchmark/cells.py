@@ -12,16 +12,27 @@ from benchmark import __version__
 from benchmark.contracts import Patches
 from benchmark.data.dataset import Dataset
 from benchmark.evaluation import Evaluation, evaluate
-from benchmark.flags import ABOVE_CLEAN, MARGIN, NO_EFFECT, NOT_CONVERGED, RANDOM, ZERO_GRADIENT
+from benchmark.flags import (
+    ABOVE_CLEAN,
+    FITTED_ELSEWHERE,
+    INCONSISTENT,
+    MARGIN,
+    NO_EFFECT,
+    NOT_CONVERGED,
+    RANDOM,
+    ZERO_GRADIENT,
+)
 from benchmark.hashing import digest
-from benchmark.job import Cell, libraries
+from benchmark.job import Cell
 from benchmark.metrics import mistaken_share, resampled_aps, seen_objects
 from benchmark.patches import load_patch, patch_fingerprint, save_patch
 from benchmark.pictures import draw_gallery, draw_loss_curve, draw_sheet
 from benchmark.placement import PATCH_CLASS
-from benchmark.plugins import make_attack
 from benchmark.printing import threat_key
-from benchmark.records import SUFFIX, DataUsed, Protocol, Record, SplitName, read_record
+from benchmark.probing import inconsistency
+from benchmark.provenance import code_digest, model_key, versions
+from benchmark.records import SUFFIX, DataUsed, Protocol, Record, SplitName, StoredCell, read_record
+from benchmark.suite import Suite
 from benchmark.workbench import Workbench
 
 _GLANCE = 2
@@ -40,17 +51,37 @@ class CellRun:
         self._bench, self._cell = bench, cell
         self._scoring, self._target = bench.suite.scoring, bench.suite.threat.target
         self._defended = bench.defended(cell.defense)
-        self._made, self._origin = _earlier(cell.earlier) if cell.earlier else self._attack()
-        self._draws, self._latency = bench.traits(cell.defense)
+        self._protocol = describe_protocol(bench)
+        self._made, self._origin = self._earlier(cell.earlier) if cell.earlier else self._attack()
 
-    def write(self, folder: Path) -> None:
+    def stored(self) -> StoredCell:
+        """Its key holds what the defense and the attack turned out to be, and not how the
+        defense was named."""
+        bench, made = self._bench, self._made
+        key = {
+            "code": code_digest(__name__),
+            "protocol": self._protocol,
+            "detectors": [model_key(bench.detector), model_key(self._defended)],
+            "attack": [str(self._cell.attack), self._origin, bool(self._cell.earlier)],
+            "patches": [patch_fingerprint(made.pixels), made.siting, digest(made.history)],
+            "seed": bench.job.seed,
+            "compute": str(bench.compute),
+        }
+        cached = bench.job.store.holds("cells", key)
+        return StoredCell(bench.job.store.fetch("cells", key, self._write).name, cached)
+
+    @property
+    def _draws(self) -> int:
+        return self._bench.traits(self._cell.defense)[0]
+
+    def _write(self, folder: Path) -> None:
         """The cell's records and pictures."""
         bench, made = self._bench, self._made
         for split, dataset in datasets(bench, self._cell).items():
             clean = self._evaluations(dataset, Patches([]))
             attacked = self._evaluations(dataset, made)
             self._record(split, clean, attacked).save(folder / f"{split}{SUFFIX}")
-        context = replace(bench.context, siting=made.siting)
+        context = replace(bench.testing, siting=made.siting)
         sheet = draw_sheet(dataset, clean[0], attacked[0], made.pixels, context)
         title = f"{self._cell.defense} against {self._cell.attack}, on {dataset.name}"
         sheet.suptitle(title, parse_math=False)
@@ -68,8 +99,17 @@ class CellRun:
         history = made.history
         raised = {ZERO_GRADIENT: made.blind, NOT_CONVERGED: history and history.is_still_falling()}
         flags = [flag for flag, applies in raised.items() if applies]
-        version = make_attack(bench.job.attacks, attack).version
+        version = bench.attacker(attack).version
         return made, _Origin(version, bool(history and history.surrogate), flags)
+
+    def _earlier(self, file: Path) -> tuple[Patches, _Origin]:
+        record = read_record(file)
+        flags = [flag for flag in record.flags if flag in {ZERO_GRADIENT, NOT_CONVERGED}]
+        then = record.defense_fingerprint, record.seed, _conditions(record.protocol)
+        now = self._defended.fingerprint(), self._bench.job.seed, _conditions(self._protocol)
+        flags += [FITTED_ELSEWHERE] * (then != now)
+        origin = _Origin(record.attack_version, record.surrogate_gradient, flags)
+        return Patches([load_patch(file.with_name("patch.png"))], siting=record.siting), origin
 
     def _evaluations(self, dataset: Dataset, worn: Patches) -> list[Evaluation]:
         return [
@@ -106,13 +146,16 @@ class CellRun:
             seed=bench.job.seed,
             defense_fingerprint=self._defended.fingerprint(),
             patch_fingerprint=patch_fingerprint(made.pixels),
-            protocol=describe_protocol(bench),
+            protocol=self._protocol,
             seconds={
                 "fitting": made.history.seconds if made.history else 0,
                 "scoring": first.seconds,
             },
             compute=str(bench.compute),
-            versions={"patchbench": __version__, **libraries()},
+            versions={
+                "patchbench": __version__,
+                **versions("torch", "torchvision", "numpy", "PIL"),
+            },
             attack_version=self._origin.attack_version,
             siting=made.siting,
             surrogate_gradient=self._origin.surrogate_gradient,
@@ -121,7 +164,7 @@ class CellRun:
             decoy_rate=mistaken_share(first.truths, first.detections, PATCH_CLASS, target, scoring)
             if made.siting == "background"
             else None,
-            latency_ms=1000 * self._latency,
+            latency_ms=1000 * bench.traits(self._cell.defense)[1],
             ap_draws=aps if self._draws > 1 else [],
             clean_resampled=self._resampled(clean) if split == "I1" else [],
             resampled=self._resampled(attacked) if split == "I1" else [],
@@ -134,7 +177,11 @@ class CellRun:
 
     @cached_property
     def _flags(self) -> list[str]:
-        raised = {RANDOM: self._draws > 1, NO_EFFECT: self._has_no_effect()}
+        raised = {
+            RANDOM: self._draws > 1,
+            NO_EFFECT: self._has_no_effect(),
+            INCONSISTENT: bool(inconsistency(self._defended)),
+        }
         return self._origin.flags + [flag for flag, applies in raised.items() if applies]
 
     def _has_no_effect(self) -> bool:
@@ -143,17 +190,16 @@ class CellRun:
         if self._defended is bench.detector:
             return False
         # Nearly every defense differs on the first images, which saves scoring the rest.
-        glance, context = unseen.pick(_GLANCE, "glance"), replace(bench.context, siting=made.siting)
+        glance, context = unseen.pick(_GLANCE, "glance"), replace(bench.testing, siting=made.siting)
         return _agree(
             *(evaluate(d, glance, made.pixels, context, shown=False) for d in both)
         ) and _agree(*(bench.evaluate(d, unseen, made.pixels, made.siting) for d in both))
 
 
-def _earlier(file: Path) -> tuple[Patches, _Origin]:
-    record = read_record(file)
-    flags = [flag for flag in record.flags if flag in {ZERO_GRADIENT, NOT_CONVERGED}]
-    origin = _Origin(record.attack_version, record.surrogate_gradient, flags)
-    return Patches([load_patch(file.with_name("patch.png"))], siting=record.siting), origin
+def _conditions(protocol: Protocol) -> tuple[object, ...]:
+    """What a patch was fitted under, less which copy of the data was used."""
+    suite, images = Suite.model_validate(protocol.settings), protocol.data["I0"].images
+    return protocol.detector_fingerprint, suite.rules, suite.threat, images
 
 
 def datasets(bench: Workbench, cell: Cell) -> dict[SplitName, Dataset]:

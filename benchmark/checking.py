@@ -2,14 +2,15 @@
 
 import inspect
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from benchmark.detectors.base import Detector, Differentiable, Trainable
 from benchmark.detectors.candidates import Candidates
@@ -17,9 +18,10 @@ from benchmark.errors import UnsupportedError, UserError, explain
 from benchmark.evaluation import evaluate
 from benchmark.job import Job
 from benchmark.losses import Objective, per_person_loss
-from benchmark.plugins import make_attack, make_defense
+from benchmark.probing import inconsistency
 from benchmark.randomness import is_random
 from benchmark.registry import Registry
+from benchmark.simulated_cuda import simulated_cuda
 from benchmark.specs import Spec
 from benchmark.store import Store
 from benchmark.workbench import Workbench
@@ -67,7 +69,8 @@ def _kind(text: str, registries: dict[str, Registry]) -> str:
     spec = Spec.parse_stack(text)
     if not spec.plugin:
         return next((kind for kind, r in registries.items() if spec.name in r.entries), "defense")
-    target = registries["defense"].resolve(registries["defense"].parse(text))
+    registry = registries["defense"]
+    _, target = registry.member(spec, registry.source(registry.parse(text)).load().module)
     if isinstance(target, Detector) or hasattr(target, "detect") or hasattr(target, "candidates"):
         return "detector"
     if inspect.isroutine(target):
@@ -88,25 +91,26 @@ class _Checks:
 
     def tests(self) -> Iterator[tuple[str, Callable[[], object]]]:
         if self._kind == "attack":
-            yield "It loads as an attack", lambda: make_attack(self._bench.job.attacks, self._spec)
-            yield "It gives square patches with values in [0, 1], the same each time", self._attacks
+            yield "It loads as an attack", lambda: self._bench.attacker(self._spec)
+            yield "It gives square patches with values in [0, 1]", self._attacks
+            yield "It runs on CUDA", partial(self._runs_on_cuda, _Checks._patches)
             return
         yield f"It loads as a {self._kind}", lambda: self._subject
         yield "It gives well-formed boxes, and finds the people in drawn scenes", self._detects
         yield "It takes any size of batch and image, and blank images", self._takes_any_shape
         yield "It is the same each time that it is made", self._is_stable
-        yield "An image's result does not depend on the rest of its batch", self._ignores_the_batch
+        yield "An image's result does not depend on other images", self._is_consistent
         yield "Its own gradient leads to the patch", self._has_gradient
-        if self._kind == "detector":
+        if is_detector := self._kind == "detector":
             yield "It can be trained, and can grow a class", self._trains
+        uses = [_Checks._detects, _Checks._has_gradient] + [_Checks._trains] * is_detector
+        yield "It runs on CUDA", partial(self._runs_on_cuda, *uses)
 
     @cached_property
     def _subject(self) -> Detector:
         if self._kind == "detector":
             return self._bench.detector
-        if reason := make_defense(self._bench.job.defenses, self._spec).unsupported(
-            self._bench.detector
-        ):
+        if reason := self._bench.defense(self._spec).unsupported(self._bench.detector):
             raise UnsupportedError(f"{reason} Name another with --detector.")
         return self._bench.defended(self._spec)
 
@@ -114,13 +118,31 @@ class _Checks:
     def _frozen(self) -> Detector:
         return self._subject.frozen(self._bench.compute.exact)
 
+    def _afresh(self, store: str, **changes: Any) -> "_Checks":
+        job = self._bench.job
+        changed = replace(job, store=Store(job.store.root / store), **changes)
+        return _Checks(changed, self._spec, self._kind)
+
+    def _patches(self) -> Sequence[Tensor]:
+        return self._bench.attack(self._bench.detector, self._spec).pixels
+
     def _attacks(self) -> None:
-        bench = self._bench
-        first, second = (bench.attack(bench.detector, self._spec).pixels for _ in range(2))
-        if not first:
+        if not (first := self._patches()):
             raise _Note("It gives no patch, so it scores as clean.")
-        if not all(map(torch.equal, first, second)):
+        # On CUDA no two fits are equal, since pasting's backward pass adds up in any order.
+        on_cpu = self._bench.compute.device.type == "cpu"
+        if on_cpu and not all(map(torch.equal, first, self._afresh("again")._patches())):
             raise _Note("Its patches differ from run to run. Seed it from context.seed.")
+
+    def _runs_on_cuda(self, *uses: Callable[["_Checks"], object]) -> None:
+        """Where the other tests did not, a simulated GPU stands in."""
+        if self._bench.compute.device.type == "cuda":
+            return
+        with nullcontext() if torch.cuda.is_available() else simulated_cuda():
+            on_cuda = self._afresh("cuda", device="cuda")
+            for use in uses:
+                with suppress(_Note):
+                    use(on_cuda)
 
     def _detects(self) -> None:
         bench = self._bench
@@ -151,17 +173,11 @@ class _Checks:
         if again.fingerprint() != self._subject.fingerprint():
             raise UserError("Its weights differ each time, so nothing could be cached. Seed them.")
 
-    @torch.no_grad()
-    def _ignores_the_batch(self) -> None:
-        image = self._bench.first_image()
-        if is_random(self._frozen, image, self._scoring):
+    def _is_consistent(self) -> None:
+        if fault := inconsistency(self._subject):
+            raise UserError(f"{fault} Until then it is not ranked.")
+        if is_random(self._frozen, self._bench.first_image(), self._scoring):
             raise _Note("It is random, so gradients and scores will be means over several draws.")
-        alone, beside = (
-            self._frozen.detect(batch, self._scoring)[0].scores
-            for batch in (image.clone(), torch.cat([image, torch.ones_like(image)]))
-        )
-        if not np.isclose(alone.max(initial=0), beside.max(initial=0), atol=1e-3):
-            raise UserError("It does. Take means, minima and maxima over each image alone.")
 
     def _has_gradient(self) -> None:
         try:

@@ -8,7 +8,7 @@ import logging
 import os
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,12 +22,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from benchmark import PRODUCT
 from benchmark.errors import UserError, blaming, explain
-from benchmark.graph import Graph, Keys, attempt
+from benchmark.graph import Graph, attempt
 from benchmark.hashing import digest
-from benchmark.job import Job
+from benchmark.job import Cell, Job
 from benchmark.progress import notice
+from benchmark.provenance import whole_digest
 from benchmark.records import Failure
+from benchmark.registry import Registry
+from benchmark.steps import Ending
 from benchmark.store import Store
+from benchmark.workbench import Workbench
 
 _RETRIES = 3
 _CONNECT_SECONDS = 10
@@ -40,7 +44,7 @@ class _Order:
     """What a worker needs. `scratch` is a folder in the store that is this run's own."""
 
     job: Job
-    keys: Keys
+    cells: Sequence[Cell]
     scratch: Path
     folder: Path
     threads: int
@@ -51,11 +55,11 @@ class _Order:
             with suppress(OSError):  # Only an option that names a file needs it.
                 os.chdir(self.folder)
             torch.set_num_threads(self.threads)
-            _built[str(self.scratch)] = Graph(self.job, self.keys)
+            _built[str(self.scratch)] = Graph(self.job, self.cells)
         return _built[str(self.scratch)]
 
 
-def run_on_ray(graph: Graph, address: str) -> Iterator[tuple[str, Failure | None]]:
+def run_on_ray(graph: Graph, address: str) -> Iterator[tuple[str, Ending]]:
     """Each step's name and outcome, as it ends. A step fails if one that it needs has."""
     job, on_gpu = graph.bench.job, graph.bench.compute.device.type == "cuda"
     with blaming(f"Cannot write to the store, {job.store.root}"):
@@ -68,16 +72,17 @@ def run_on_ray(graph: Graph, address: str) -> Iterator[tuple[str, Failure | None
             raise UserError(f"--ray {address}: no node of the cluster has a {resource}.")
         # As many threads as this process has, since their number can change a sum's last digit.
         threads = int(min(torch.get_num_threads(), *(n["Resources"].get("CPU", 1) for n in nodes)))
-        portable = _portable(job, graph.keys, Path(scratch.name), "cuda" if on_gpu else "cpu")
-        order = _Order(portable, graph.keys, Path(scratch.name), Path.cwd(), threads)
+        portable = _portable(graph, Path(scratch.name), "cuda" if on_gpu else "cpu")
+        order = _Order(portable, graph.cells, Path(scratch.name), Path.cwd(), threads)
         _check_nodes(nodes, order, _surroundings(graph), on_gpu)
         needs = {"num_gpus": 1, "num_cpus": 0} if on_gpu else {"num_cpus": threads}
-        task = ray.remote(max_retries=_RETRIES, max_calls=0, **needs)(_work)
+        # A process stays on the first GPU that it used, so each GPU task needs a new one.
+        task = ray.remote(max_retries=_RETRIES, max_calls=int(on_gpu), **needs)(_work)
         yield from _schedule(graph, task, ray.put(order))
 
 
-def _schedule(graph: Graph, task: Any, order: object) -> Iterator[tuple[str, Failure | None]]:
-    outcomes: dict[str, Failure | None] = {}
+def _schedule(graph: Graph, task: Any, order: object) -> Iterator[tuple[str, Ending]]:
+    outcomes: dict[str, Ending] = {}
     waiting = dict(graph.steps)
     running: dict[object, str] = {}
     while waiting or running:
@@ -96,12 +101,12 @@ def _schedule(graph: Graph, task: Any, order: object) -> Iterator[tuple[str, Fai
             except RayError as error:
                 cause = str(error).strip().splitlines()[0]
                 outcomes[name] = Failure("failed", f"Its Ray worker kept dying: {cause}")
-            ending = "failed" if outcomes[name] else "done"
+            ending = "failed" if isinstance(outcomes[name], Failure) else "done"
             notice(f"[{len(outcomes)}/{len(graph.steps)}] {name}: {ending}")
             yield name, outcomes[name]
 
 
-def _work(order: _Order, name: str) -> Failure | None:
+def _work(order: _Order, name: str) -> Ending:
     return attempt(order.graph().steps[name])
 
 
@@ -121,11 +126,24 @@ def _connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _portable(job: Job, keys: Keys, scratch: Path, device: str) -> Job:
-    """The job, with its plugins copied into the store, where every node can read them."""
+def _portable(graph: Graph, scratch: Path, device: str) -> Job:
+    """The job, with its plugins copied into the store, for any node that lacks them."""
+    job = graph.bench.job
+    rehearsal = Workbench(replace(job, store=replace(job.store, read_only=True)))
+    for defense in {cell.defense for cell in graph.goals}:
+        if not job.defenses.is_static(defense):
+            with suppress(Exception, SystemExit):  # Only running a plugin shows what it reads.
+                rehearsal.defended(defense)
+
+    def mirrored(registry: Registry) -> Registry:
+        files = registry.pinned.items()
+        return replace(registry, pinned={name: file.mirrored_in(scratch) for name, file in files})
 
     return replace(
-        job.pinned(keys, lambda source: source.copied_to(scratch)),
+        job,
+        defenses=mirrored(job.defenses),
+        attacks=mirrored(job.attacks),
+        detectors=mirrored(job.detectors),
         data_root=job.data_root.resolve(),
         store=Store(job.store.root.resolve()),
         device=device,
@@ -136,15 +154,15 @@ def _surroundings(graph: Graph) -> dict[str, str]:
     """What must be the same on every node."""
     bench = graph.bench
     return {
-        "patchbench and its libraries": bench.job.code,
+        "patchbench and its libraries": whole_digest(),
         "the data": digest(bench.splits.i0.fingerprint, bench.splits.i1.fingerprint),
-        "the files that options name": digest([bench.job.named_files(c) for c in graph.keys]),
+        "the files that options name": digest([bench.job.named_files(c) for c in graph.cells]),
         "the kind of device": str(bench.compute),
     }
 
 
 def _check_nodes(nodes: list[Any], order: _Order, expected: dict[str, str], on_gpu: bool) -> None:
-    task = ray.remote(num_cpus=0, num_gpus=int(on_gpu), max_calls=0)(_check)
+    task = ray.remote(num_cpus=0, num_gpus=int(on_gpu), max_calls=int(on_gpu))(_check)
     with FileLock(order.scratch / "held"):
         checks = [
             task.options(

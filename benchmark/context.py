@@ -11,16 +11,18 @@ import numpy as np
 from pydantic_core import to_jsonable_python
 from torch import Tensor
 
-from benchmark import fitting, training
+from benchmark import training
 from benchmark.compute import Compute
 from benchmark.data.dataset import Dataset, Sample
 from benchmark.data.frames import Frame, Frames
 from benchmark.detectors.base import Detector, Learner
+from benchmark.detectors.seen import add_seen
 from benchmark.detectors.weights import load_weights, save_weights
 from benchmark.fitting import Fit, PatchFitter
 from benchmark.losses import Objective
 from benchmark.patches import load_patch, patch_fingerprint, save_patch
 from benchmark.printing import threat_key
+from benchmark.provenance import code_digest, home_of, model_key
 from benchmark.settings import Siting, Training
 from benchmark.store import Store, write_atomically
 from benchmark.suite import Suite
@@ -43,7 +45,7 @@ class Context:
     """Holds no test data. `training_data` gives I0 less its held-out part, then the rest.
 
     With `retrain`, nothing that is shipped may stand in for training. `plugin` is a digest of
-    the user's code that holds this context, and is in the key of all that the code has made.
+    the user's code that holds this context, whose `store` keeps that code's work apart.
     """
 
     suite: Suite
@@ -63,25 +65,24 @@ class Context:
     def fitting_key(self, detector: Detector, objective: str, run: int = 0) -> dict[str, object]:
         """All that decides a patch which is fitted against `detector`."""
         suite = self.suite
-        return self._signed(
-            {
-                "version": fitting.VERSION,
-                "detector": detector.fingerprint(),
-                "objective": objective,
-                "data": self.i0.fingerprint,
-                "threat": threat_key(suite.threat),
-                "fitting": suite.fitting,
-                "image_size": suite.scoring.image_size,
-                "seed": [self.seed, run],
-                "compute": str(self.compute),
-            }
-        )
+        return {
+            "code": code_digest(__name__),
+            "detector": model_key(detector),
+            "objective": objective,
+            "data": self.i0.fingerprint,
+            "threat": threat_key(suite.threat),
+            "fitting": suite.fitting,
+            "scoring": suite.scoring,
+            "seed": [self.seed, run],
+            "compute": str(self.compute),
+        }
 
     def fit_patch(
         self, detector: Detector, objective: Objective, run: int = 0, start: Tensor | None = None
     ) -> Fit:
         """A patch against `detector`, from the store if it is there. Each `run` is independent."""
         key = self.fitting_key(detector, objective.name, run)
+        key["loss"] = code_digest(home_of(objective.loss))
         if start is not None:
             key["start"] = patch_fingerprint([start])
 
@@ -96,7 +97,7 @@ class Context:
 
     def find_patch(self, detector: Detector, method: str, find: Callable[[Path], Tensor]) -> Tensor:
         """The same, for an attack with a loop of its own. `find` gets a folder to resume from."""
-        key = self.fitting_key(detector, method) | {"scoring": self.suite.scoring}
+        key = self.fitting_key(detector, method) | {"search": code_digest(home_of(find))}
         folder = self.store.fetch(
             "patches", key, lambda draft: save_patch(find(draft), draft / "patch.png")
         )
@@ -107,7 +108,6 @@ class Context:
         own, *others = datasets = self.training_data()
         size = self.suite.scoring.image_size
         key: dict[str, Any] = {
-            "version": training.VERSION,
             "start": start.fingerprint(),
             "training": recipe,
             "image_size": size,
@@ -134,11 +134,10 @@ class Context:
             save_weights(model, folder / "weights.safetensors")
             write_atomically(folder / "cost.json", json.dumps({"seconds": seconds}).encode())
 
-        folder = self.store.fetch("models", self._signed(key), make)
+        code = [model_key(start), code_digest(__name__, home_of(edit))]
+        folder = self.store.fetch("models", key | {"code": code}, make)
         trained = copy.deepcopy(start).eval()
         load_weights(trained, folder / "weights.safetensors")
         trained.recipe = to_jsonable_python(key) | json.loads((folder / "cost.json").read_bytes())
+        add_seen(trained, datasets if recipe.i0_repeats else others)
         return trained
-
-    def _signed(self, key: dict[str, object]) -> dict[str, object]:
-        return key | {"plugin": self.plugin} if self.plugin else key

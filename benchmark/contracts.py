@@ -2,15 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
+from pydantic import BaseModel
 from torch import Tensor
 
 from benchmark.context import Context
 from benchmark.detectors.base import Detector, why_untrainable
 from benchmark.fitting import History
+from benchmark.patches import accepted, load_patch, save_patch
 from benchmark.settings import Siting
 from benchmark.steps import Cost, Step
+from benchmark.store import write_atomically
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,28 @@ class Patches:
     history: History | None = None
     siting: Siting = "person"
     blind: bool = False
+
+    def accepted(self, maker: str) -> "Patches":
+        return replace(self, pixels=[accepted(patch, maker) for patch in self.pixels])
+
+    def save(self, folder: Path) -> None:
+        for index, patch in enumerate(self.pixels):
+            save_patch(patch, folder / f"{index}.png")
+        about = _About(**vars(self), count=len(self.pixels))
+        write_atomically(folder / "about.json", about.model_dump_json().encode())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Patches":
+        about = _About.model_validate_json((folder / "about.json").read_bytes())
+        pixels = [load_patch(folder / f"{index}.png") for index in range(about.count)]
+        return cls(pixels, about.history, about.siting, about.blind)
+
+
+class _About(BaseModel):
+    count: int
+    history: History | None
+    siting: Siting
+    blind: bool
 
 
 class Attack(Method, ABC):

@@ -18,18 +18,17 @@ from benchmark.data.frames import Frame, by_shape, stack
 from benchmark.detectors.base import Detector
 from benchmark.errors import UserError, blaming
 from benchmark.hashing import stream
-from benchmark.job import libraries
 from benchmark.metrics import ClassScore, score_class
 from benchmark.pasting import Paster
 from benchmark.patches import patch_fingerprint
 from benchmark.placement import draw_footprint
 from benchmark.printing import threat_key
 from benchmark.progress import track
+from benchmark.provenance import code_digest, model_key
 from benchmark.randomness import seeded
 from benchmark.settings import Scoring
 from benchmark.store import write_atomically
 
-VERSION = 1  # Part of all stored detections' key. Raise it when a change alters what is found.
 BATCH = 4
 _DECODED_TOGETHER = 8
 
@@ -94,8 +93,8 @@ def evaluation_key(
     if context.siting != "person":
         pasting.append(context.siting)
     return ({"draw": draw} if draw else {}) | {
-        "version": [VERSION, libraries()],
-        "detector": detector.fingerprint(),
+        "code": code_digest(__name__),
+        "detector": model_key(detector),
         "data": dataset.fingerprint,
         "scoring": context.suite.scoring,
         "patches": pasting if patches else None,
@@ -129,8 +128,8 @@ def detect_all(
     for samples, frames in batches:
         with seeded("detecting", draw, samples[0].id), torch.no_grad(), exact.autocast():
             found = frozen.detect(stack(frames, exact.device), context.suite.scoring)
+        check_detections(found, len(frames))
         for sample, frame, boxes in zip(samples, frames, found, strict=True):
-            _check(boxes)
             # A box that runs into the padding is cut back to the photograph.
             _, height, width = frame.pixels.shape
             inside = np.clip(boxes.boxes, 0, (width, height, width, height))
@@ -142,10 +141,16 @@ def detect_all(
     )
 
 
-def _check(found: object) -> None:
-    parts = vars(found).values() if isinstance(found, Detections) else [None]
-    if not isinstance(found, Detections) or not all(isinstance(p, np.ndarray) for p in parts):
-        raise UserError("`detect` must return one `Detections` of NumPy arrays for each image.")
+def check_detections(found: object, images: int) -> None:
+    each = found if isinstance(found, Sequence) and len(found) == images else [None]
+    for boxes in each:
+        parts = vars(boxes).values() if isinstance(boxes, Detections) else [None]
+        if boxes is None or not all(isinstance(part, np.ndarray) for part in parts):
+            raise UserError("`detect` must return one `Detections` of NumPy arrays for each image.")
+        _check_values(boxes)
+
+
+def _check_values(found: Detections) -> None:
     count = len(found.scores)
     if (found.boxes.shape, found.labels.shape) != ((count, 4), (count,)):
         raise UserError("`detect` must give N x 4 boxes, with N scores and N labels.")

@@ -20,6 +20,7 @@ from benchmark.losses import Objective, Targets
 from benchmark.pasting import Paster
 from benchmark.patches import load_patch, save_patch
 from benchmark.placement import PATCH_CLASS, Footprint, draw_footprint
+from benchmark.portability import portable
 from benchmark.printing import non_printability, total_variation
 from benchmark.randomness import DRAWS, is_random, seeded
 from benchmark.store import write_atomically
@@ -27,7 +28,6 @@ from benchmark.suite import Suite
 from benchmark.training import cosine_rate
 from benchmark.windowed import WindowedDetector
 
-VERSION = 1  # Part of every stored patch's key. Raise it when a change alters what is fitted.
 SNAPSHOTS = 10
 _EPOCHS_PER_DROP = 50
 _FEWEST_TO_JUDGE = 20
@@ -155,7 +155,7 @@ class PatchFitter:
         printability = fitting.nps_weight * non_printability(self.pixels, self._paster.palette)
         total = objective + smoothness + printability
         self._optimiser.zero_grad()
-        total.backward()
+        total.backward(inputs=[self.pixels])  # A plugin's own weights need no gradient.
         self._optimiser.param_groups[0]["lr"] = self._rate(number)
         self._optimiser.step()
         self.pixels.detach().clamp_(0, 1)
@@ -175,7 +175,7 @@ class PatchFitter:
                         candidates = self._windowed.candidates(images, frames, footprints)
                     else:
                         candidates = self._detector.candidates(images)
-                losses.append(self._objective.loss(candidates, targets))
+                losses.append(portable(self._objective.loss)(candidates, targets))
         return torch.stack(losses).mean()
 
     def _batch(self, number: int, batch: int) -> tuple[list[Frame], list[Footprint]]:

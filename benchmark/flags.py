@@ -7,6 +7,8 @@ NOT_CONVERGED = "not-converged"
 ABOVE_CLEAN = "above-clean"
 RANDOM = "random"
 NO_EFFECT = "no-effect"
+INCONSISTENT = "inconsistent"
+FITTED_ELSEWHERE = "fitted-elsewhere"
 
 MEANINGS = {
     ZERO_GRADIENT: "No gradient led through the defense, so the patch was fitted without it.",
@@ -14,4 +16,7 @@ MEANINGS = {
     ABOVE_CLEAN: "AP was higher with the patches than without. They may give the people away.",
     RANDOM: "The defense is random. Its gradients and its AP are means over several draws.",
     NO_EFFECT: "The defense had no effect: it found the same boxes as no defense.",
+    INCONSISTENT: "An image's result depends on the images before it, or on the rest of its batch.",
+    FITTED_ELSEWHERE: "The patch was fitted for another detector, defense, threat model, budget, "
+    "seed or I0.",
 }

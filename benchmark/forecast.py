@@ -11,6 +11,7 @@ from benchmark.detectors.base import Detector
 from benchmark.graph import Graph, attempt
 from benchmark.job import Cell, Job
 from benchmark.latency import detection_seconds
+from benchmark.records import Failure
 from benchmark.specs import Spec
 from benchmark.store import NotStoredError
 
@@ -30,7 +31,7 @@ def forecast(job: Job, cells: Sequence[Cell]) -> list[Forecast]:
     job = job.pinned(cells)
     job.splits.check()
     probing = replace(job, store=replace(job.store, read_only=True))
-    graph = Graph(probing, {cell: job.key(cell) for cell in cells})
+    graph = Graph(probing, cells)
     bench, side = graph.bench, job.suite.scoring.image_size
     images = torch.full((2, 3, side, side), 0.5, device=bench.compute.device)
 
@@ -49,7 +50,7 @@ def forecast(job: Job, cells: Sequence[Cell]) -> list[Forecast]:
     fitting_pass = cache(lambda: forward(bench.stand_in, bench.stand_in.precision(bench.compute)))
     forecasts = []
     for name, step in graph.steps.items():
-        if attempt(step) is None:
+        if not isinstance(attempt(step), Failure):
             forecasts.append(Forecast(name, cached=True))
         else:
             scoring = step.cost.exact * scoring_pass(graph.defense_of.get(name))

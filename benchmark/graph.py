@@ -1,21 +1,16 @@
 """A grid as a graph of stored steps, and running that graph in this process."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 
 from benchmark.cells import CellRun, datasets
 from benchmark.contracts import Setup
-from benchmark.errors import UserError
 from benchmark.job import Cell, Job
-from benchmark.plugins import make_attack, make_defense
 from benchmark.progress import notice
-from benchmark.records import Failure
+from benchmark.records import Failure, StoredCell
 from benchmark.specs import Spec
-from benchmark.steps import Cost, Step, in_order
+from benchmark.steps import Cost, Ending, Step, in_order
 from benchmark.workbench import Workbench
-
-Keys = Mapping[Cell, Mapping[str, object]]
 
 
 class Graph:
@@ -24,20 +19,21 @@ class Graph:
     `goals` has the last step of each cell that can run, and `unsupported` the reason for the rest.
     """
 
-    def __init__(self, job: Job, keys: Keys) -> None:
-        self.keys = keys
+    def __init__(self, job: Job, cells: Sequence[Cell]) -> None:
+        self.cells = cells
         self.bench = bench = Workbench(job)
-        defenses = {cell.defense: make_defense(job.defenses, cell.defense) for cell in keys}
-        attacks = {c.attack: make_attack(job.attacks, c.attack) for c in keys if not c.earlier}
+        defenses = {cell.defense: bench.defense(cell.defense) for cell in cells}
+        attacks = {c.attack: bench.attacker(c.attack) for c in cells if not c.earlier}
         for dataset in (bench.splits.i0, bench.splits.i1):
             dataset.require(job.suite.threat.target)
+        bench.refuse_seen(bench.stand_in)
         cost = Cost.of_training(job.suite, job.suite.base_training)
         base = () if job.suite.detector else (Step("Train M0", lambda: bench.detector, cost),)
         setup = Setup(bench.stand_in, lambda: bench.detector, bench.context, base)
         self.goals: dict[Cell, Step] = {}
         self.unsupported: dict[Cell, str] = {}
         self.defense_of: dict[str, Spec] = {}
-        for cell in keys:
+        for cell in cells:
             defense, attack = defenses[cell.defense], None if cell.earlier else attacks[cell.attack]
             reasons = (m.unsupported(bench.stand_in) for m in (defense, attack) if m)
             if reason := next(filter(None, reasons), None):
@@ -64,37 +60,32 @@ class Graph:
 
     def _build(self, cell: Cell) -> None:
         defended = self.bench.defended(cell.defense)
+        self.bench.refuse_seen(defended)
         for dataset in datasets(self.bench, cell).values():
             self.bench.evaluate(defended, dataset)
 
     def _fit(self, cell: Cell) -> None:
         self.bench.attack(self.bench.defended(cell.defense), cell.attack)
 
-    def _score(self, cell: Cell) -> None:
-        def make(folder: Path) -> None:
-            CellRun(self.bench, cell).write(folder)
-            named = self.bench.job.named_files(cell)
-            if any(self.keys[cell][part] != now for part, now in named.items()):
-                raise UserError("A file that an option names changed during the run. Run it again.")
-
-        self.bench.job.store.fetch("cells", self.keys[cell], make)
+    def _score(self, cell: Cell) -> StoredCell:
+        return CellRun(self.bench, cell).stored()
 
 
-def attempt(step: Step) -> Failure | None:
+def attempt(step: Step) -> Ending:
     try:
-        step.run()
+        result = step.run()
     except (Exception, SystemExit) as error:
         return Failure.of(error)
-    return None
+    return result if isinstance(result, StoredCell) else None
 
 
-def run_here(graph: Graph) -> Iterator[tuple[str, Failure | None]]:
-    """Each step's name and outcome, as it ends. A step fails if one that it needs has."""
-    outcomes: dict[str, Failure | None] = {}
+def run_here(graph: Graph) -> Iterator[tuple[str, Ending]]:
+    """Each step's name and ending, as it ends. A step fails if one that it needs has."""
+    endings: dict[str, Ending] = {}
     for number, step in enumerate(graph.steps.values(), 1):
-        failure = step.failed_need(outcomes)
-        if failure is None:
+        ending: Ending = step.failed_need(endings)
+        if ending is None:
             notice(f"[{number}/{len(graph.steps)}] {step.name}")
-            failure = attempt(step)
-        outcomes[step.name] = failure
-        yield step.name, failure
+            ending = attempt(step)
+        endings[step.name] = ending
+        yield step.name, ending

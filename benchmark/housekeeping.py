@@ -9,10 +9,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from benchmark.store import SUMS_FILE
+from benchmark.errors import unknown_name
+from benchmark.progress import notice
+from benchmark.store import COMMANDS, SUMS_FILE
 
 _NAME = re.compile(r"[0-9a-f]{20}(\.draft)?")
 _DAY = 86400
+_KINDS = "models", "patches", "attacks", "selections", "detections", "checks", "cells", "shortcuts"
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,40 @@ def inventory(root: Path) -> list[Artifact]:
 
 
 def prune(root: Path, idle_days: float, kinds: Collection[str] = ()) -> list[Artifact]:
-    """Delete what has not been used for so long, unless a process is making it."""
-    deleted = []
-    for artifact in inventory(root):
-        if artifact.idle_days >= idle_days and (not kinds or artifact.kind in kinds):
-            try:
-                with FileLock(artifact.folder.with_suffix(".lock"), blocking=False):
-                    shutil.rmtree(artifact.folder)
-            except Timeout:
-                continue
-            deleted.append(artifact)
-    return deleted
+    """Delete what has not been used for so long. A running command may yet need any of it."""
+    known = dict.fromkeys([*_KINDS, *(folder.name for folder in sorted(root.glob("[!.]*/")))])
+    for kind in kinds:
+        if kind not in known:
+            raise unknown_name("kind", kind, known)
+    if not root.is_dir():
+        return []
+    with FileLock((root / COMMANDS).with_suffix(".lock")):  # No command starts meanwhile.
+        if any(map(_is_held, (root / COMMANDS).glob("*.lock"))):
+            notice("A running command is using the store. Prune it when that has ended.")
+            return []
+        return [
+            artifact
+            for artifact in inventory(root)
+            if artifact.idle_days >= idle_days
+            and (not kinds or artifact.kind in kinds)
+            and _deleted(artifact.folder)
+        ]
+
+
+def _is_held(lock: Path) -> bool:
+    """A command that was killed leaves its file, but not its lock."""
+    try:
+        FileLock(lock).acquire(blocking=False).lock.release()
+    except Timeout:
+        return True
+    lock.unlink(missing_ok=True)
+    return False
+
+
+def _deleted(folder: Path) -> bool:
+    try:
+        with FileLock(folder.with_suffix(".lock"), blocking=False):
+            shutil.rmtree(folder)
+    except Timeout:
+        return False
+    return True

@@ -1,27 +1,22 @@
 """What a command was asked to work with."""
 
-from collections.abc import Callable, Collection
+import os
+import platform
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from importlib.metadata import version
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmark import PRODUCT
 from benchmark.catalogue import DETECTORS
 from benchmark.data.sources import source_stamp
 from benchmark.data.splits import Splits
-from benchmark.hashing import digest, file_digest
-from benchmark.plugin_files import PluginFile
-from benchmark.registry import Registry
+from benchmark.hashing import file_digest
+from benchmark.provenance import whole_digest
+from benchmark.registry import Registry, option_content
 from benchmark.specs import Spec
 from benchmark.store import Store
 from benchmark.suite import Suite
-
-
-@cache
-def libraries() -> dict[str, str]:
-    return {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
 
 
 class Cell(NamedTuple):
@@ -51,66 +46,59 @@ class Job:
     def splits(self) -> Splits:
         return Splits(self.suite.data, self.data_root)
 
-    @cached_property
-    def code(self) -> str:
-        """A digest of the product's code and shipped weights, and of the libraries that compute.
-
-        It is in each cell's key, so that the key can be found without loading any of them.
-        """
-        files = [
-            file
-            for package in ("benchmark", "attacks", "defenses")
-            for file in sorted((PRODUCT / package).rglob("*.*"))
-            if file.suffix in {".py", ".safetensors", ".png", ".json"}
-        ]
-        return digest([file_digest(file) for file in files], libraries())
-
-    def pinned(
-        self, cells: Collection[Cell], keep: Callable[[PluginFile], PluginFile] = lambda file: file
-    ) -> "Job":
+    def pinned(self, cells: Collection[Cell]) -> "Job":
         """Each plugin is read once, so that editing it does not disturb a run that has begun."""
 
         def pin(registry: Registry, specs: list[Spec]) -> Registry:
-            parts = {part.name: part for spec in specs for part in spec.parts}
-            sources = {name: registry.source(part) for name, part in parts.items()}
-            return replace(registry, pinned={n: keep(file) for n, file in sources.items() if file})
+            parts = (p for spec in specs for p in spec.parts if p.name not in registry.built_in)
+            return replace(registry, pinned={part.name: registry.source(part) for part in parts})
 
-        detector = self.suite.detector or self.suite.backbone
         return replace(
             self,
             defenses=pin(self.defenses, [cell.defense for cell in cells]),
             attacks=pin(self.attacks, [cell.attack for cell in cells if not cell.earlier]),
-            detectors=pin(self.detectors, [self.detectors.parse(detector)] if detector else []),
+            detectors=pin(self.detectors, [self._detector] if self._detector else []),
         )
 
-    def key(self, cell: Cell) -> dict[str, object]:
-        return self._shared_key | self.named_files(cell)
-
-    def named_files(self, cell: Cell) -> dict[str, object]:
-        """The cell's names, with the content of the plugins and files that they stand for."""
+    def shortcut(self, cell: Cell) -> dict[str, object] | None:
+        """A key that finds a finished cell without loading torch. A plugin's cells have none,
+        since only running it shows what it depends on."""
+        named = self._named(cell)
+        if not all(registry.is_static(spec) for registry, spec in named):
+            return None
         earlier = cell.earlier and [file_digest(f) for f in sorted(cell.earlier.parent.iterdir())]
-        return self._named_by_suite | {
-            "defense": [str(cell.defense), self.defenses.key(cell.defense)],
-            "attack": [str(cell.attack), earlier or self.attacks.key(cell.attack)],
+        return self._shared_key | {
+            "names": self.named_files(cell),
+            "earlier": [str(cell.attack), earlier],
         }
+
+    def named_files(self, cell: Cell) -> list[object]:
+        """The cell's names, with the content of the files that its options name."""
+        palette = self.suite.threat.palette
+        return [palette and option_content(palette), *(r.key(s) for r, s in self._named(cell))]
+
+    def _named(self, cell: Cell) -> list[tuple[Registry, Spec]]:
+        named = (
+            (self.detectors, self._detector),
+            (self.defenses, cell.defense),
+            (self.attacks, None if cell.earlier else cell.attack),
+        )
+        return [(registry, spec) for registry, spec in named if spec]
 
     @cached_property
-    def _named_by_suite(self) -> dict[str, object]:
-        suite, palette = self.suite, self.suite.threat.palette
-        detector = suite.detector or suite.backbone
-        return {
-            "palette": palette and Path(palette).is_file() and file_digest(Path(palette)),
-            "detector": detector and self.detectors.key(self.detectors.parse(detector)),
-        }
+    def _detector(self) -> Spec | None:
+        text = self.suite.detector or self.suite.backbone
+        return self.detectors.parse(text, typed=False) if text else None
 
     @cached_property
     def _shared_key(self) -> dict[str, object]:
         data = self.suite.data
         return {
-            "code": self.code,
+            "code": whole_digest(),
             "suite": self.suite,
             "data": [source_stamp(s, self.data_root) for s in (data.i0, data.i1, *data.training)],
-            "device": self.device,
+            # Only torch can tell which device and precision that means here.
+            "device": [self.device, platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES")],
             "seed": self.seed,
             "retrain": self.retrain,
         }

@@ -14,8 +14,8 @@ from benchmark.specs import Spec
 
 
 def arguments(target: Callable[..., object], spec: Spec, given: int = 0) -> dict[str, Any]:
-    """Each option takes its annotation's type, or its default's. The harness itself passes the
-    first `given` arguments."""
+    """Each option takes its annotation's type, or its default's. One at its default is left out.
+    The harness itself passes the first `given` arguments."""
     signature = inspect.signature(target)
     with suppress(NameError):  # An annotation may name what is imported only for type checkers.
         signature = inspect.signature(target, eval_str=True)
@@ -34,7 +34,8 @@ def arguments(target: Callable[..., object], spec: Spec, given: int = 0) -> dict
     for key, parameter in parameters.items():
         if parameter.default is Parameter.empty and key not in values:
             raise UserError(f"{spec.name} needs an option: {spec.name}:{key}=…")
-    return values
+    defaults = {key: repr(parameter.default) for key, parameter in parameters.items()}
+    return {key: value for key, value in values.items() if repr(value) != defaults.get(key)}
 
 
 def _converted(text: str, parameter: Parameter | None) -> object:

@@ -1,177 +1,246 @@
-"""From what a spec names, in any of the forms that a user may write, to the contracts."""
+"""Make the defense, attack or detector that a spec names. A user's is kept to the contracts."""
 
 import copy
-import inspect
+import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmark.context import Context
 from benchmark.contracts import Attack, Defense, Method, Patches, Retraining, Setup, Victim
-from benchmark.data.dataset import Dataset, class_name
+from benchmark.data.dataset import class_name
 from benchmark.detectors.base import Detector
-from benchmark.detectors.preprocessed import Preprocessed, Transform
-from benchmark.errors import UserError, explain
+from benchmark.detectors.preprocessed import Preprocessed
+from benchmark.errors import UserError
 from benchmark.gradient_attack import Descent
 from benchmark.hashing import digest
 from benchmark.losses import Objective
-from benchmark.options import arguments
+from benchmark.plugin_forms import instantiate
+from benchmark.plugin_store import PluginStore
+from benchmark.portability import portable
 from benchmark.printing import threat_key
+from benchmark.probing import Probe
+from benchmark.provenance import code_digest, model_key
 from benchmark.randomness import seeded
-from benchmark.registry import Registry
+from benchmark.registry import Registry, option_content
 from benchmark.specs import Spec
 from benchmark.steps import Cost, Step
+from benchmark.store import NotStoredError, Store, write_atomically
 
 
 def make_defense(registry: Registry, spec: Spec) -> Defense:
     if spec.layers:
         return _Stack([make_defense(registry, layer) for layer in spec.layers])
-    made, signature = _instance(registry, spec, given=1), _signature(registry, spec)
-    if not hasattr(made, "build"):
-        if not callable(made) or isinstance(made, Detector):
-            raise UserError(
-                f"{spec.name} is not a defense. Write a function or an nn.Module from images to "
-                "images, or a class with build(detector, context)."
-            )
-        made = _Function(made, str(spec))
-    return _UserDefense(made, str(spec), signature) if signature else made
+    defense: Defense = _built_in(registry, spec) or _UserDefense(_Plugin(registry, spec))
+    return defense
 
 
 def make_attack(registry: Registry, spec: Spec) -> Attack:
-    made, signature = _instance(registry, spec, given=2), _signature(registry, spec)
-    if not hasattr(made, "fit"):
-        if not callable(made):
-            raise UserError(
-                f"{spec.name} is not an attack. Write a function loss(candidates, targets), "
-                "or a class with fit(victim, context)."
-            )
-        made = Descent(Objective("plugin", made))
-    return _UserAttack(made, str(spec), signature) if signature else made
+    attack: Attack = _built_in(registry, spec) or _UserAttack(_Plugin(registry, spec))
+    return attack
 
 
-def make_detector(registry: Registry, spec: Spec) -> Detector:
-    made = _instance(registry, spec, given=0)
-    if isinstance(made, partial):
-        with _running(spec):
-            made = made()
-    signature = _signature(registry, spec)
-    return _signed(made, spec.name, signature) if signature else made
+def make_detector(registry: Registry, spec: Spec, probe: Probe, store: Store) -> Detector:
+    def made(plugin: _Plugin) -> Detector:
+        return _checked(plugin.made, spec.name)
+
+    detector: Detector = _built_in(registry, spec) or _identified(
+        _Plugin(registry, spec), made, probe, store
+    )
+    return detector
 
 
-def _instance(registry: Registry, spec: Spec, given: int) -> Any:
-    """A class gets its options when it is made, and a function when it is called."""
-    with _running(spec):
-        target = registry.resolve(spec)
-        if inspect.isclass(target) or (
-            isinstance(target, partial) and inspect.isclass(target.func)
-        ):
-            return target(**arguments(target, spec))
-        if inspect.isroutine(target) or isinstance(target, partial):
-            if len(inspect.signature(target).parameters) < given:
-                wanted = "images" if given == 1 else "candidates and targets"
-                raise UserError(f"As a {registry.kind}, {spec.name} must take {wanted}.")
-            return partial(target, **arguments(target, spec, given))
-    if spec.options:
-        raise UserError(f"{spec.name} is an object, so it takes no options. Name its class.")
-    return target
+def _built_in(registry: Registry, spec: Spec) -> Any:
+    if spec.name not in registry.built_in:
+        return None
+    return instantiate(registry.resolve(spec), spec, registry.kind)[0]
 
 
-@contextmanager
-def _running(spec: Spec) -> Iterator[None]:
-    """Seeded, so that a module made with random weights is the same one in every process."""
-    try:
-        with seeded("making"):
+class _Plugin:
+    """One import of a user's code, and the object that was `made` from it."""
+
+    def __init__(self, registry: Registry, spec: Spec) -> None:
+        self._registry, self.spec, self._spent = registry, spec, False
+        with seeded("importing"):
+            self._import = registry.source(spec).load()
+        self.observation = self._import.observation
+        with self.running():
+            self._member, target = registry.member(spec, self._import.module)
+            self.made, options = instantiate(target, spec, registry.kind)
+        self._options = {
+            name: option_content(dict(spec.options)[name]) or repr(value)
+            for name, value in options.items()
+        }
+
+    @property
+    def signature(self) -> str:
+        """Of its code, its options and all that it has read so far. No file's name counts."""
+        return digest(self._member, self._options, self.observation.contents)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._import.running():
             yield
-    except UserError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise UserError(f"Cannot make {spec}.\n{explain(error)}") from error
+
+    def unused(self) -> "_Plugin":
+        """This one the first time, and then a new one, so that no use depends on an earlier one."""
+        spent, self._spent = self._spent, True
+        return _Plugin(self._registry, self.spec) if spent else self
+
+    def context(self, context: Context, *given: Detector) -> Context:
+        suite = context.suite
+        scope = {
+            "plugin": [str(self._import.file.path), self.signature],
+            "code": code_digest(__name__),
+            "detectors": list(map(model_key, given)),
+            "data": context.i0.fingerprint,
+            "settings": [suite.rules, suite.base_training, threat_key(suite.threat)],
+            "seed": context.seed,
+            "retrain": context.retrain,
+            "compute": str(context.compute),
+        }
+        store = PluginStore(
+            context.store.root,
+            context.store.read_only,
+            scope=scope,
+            observation=self.observation,
+            open_training_data=context.training_data,
+        )
+        return replace(
+            context, plugin=self.signature, store=store, training_data=store.training_data
+        )
 
 
-def _signature(registry: Registry, spec: Spec) -> str:
-    return "" if spec.name in registry.built_in else digest(registry.key(spec))
-
-
-def _signed(detector: object, name: str, signature: str) -> Detector:
-    """The detector, with the plugin's source in its fingerprint."""
+def _checked(detector: object, name: str) -> Detector:
     if not isinstance(detector, Detector):
         raise UserError(f"{name} must give a patchbench.Detector, not {type(detector).__name__}.")
-    signed = copy.copy(detector)
-    classes = getattr(signed, "classes", None) or getattr(signed.wrapped(), "classes", None)
+    checked = copy.copy(detector)
+    classes = getattr(checked, "classes", None) or getattr(checked.wrapped(), "classes", None)
     if not classes or isinstance(classes, str):
         raise UserError(f'{name}: set the detector\'s `classes` to names, such as ("person",).')
-    signed.classes = tuple(map(class_name, classes))
-    # A function's name holds its file's, and the fingerprint must not depend on where that lies.
-    own = "" if isinstance(signed, Preprocessed) and signed.name == name else signed.identity
-    signed.identity = own + signature
-    return signed
+    checked.classes = tuple(map(class_name, classes))
+    return checked
 
 
-class _Function(Defense):
-    def __init__(self, transform: Transform, name: str) -> None:
-        self._transform, self._name = transform, name
+def _identified(
+    source: _Plugin, make: Callable[[_Plugin], Detector], probe: Probe, store: Store
+) -> Detector:
+    """The plugin's detector, with what it was seen to read and to answer in its fingerprint."""
+    plugin = source.unused()
+    with plugin.running():
+        detector = make(plugin)
+        answers = probe.answers(detector)
+        detector.identity += digest(probe.outputs(detector, answers), plugin.signature)
+        detector.depends_on = digest(plugin.observation.libraries)
 
-    def build(self, detector: Detector, context: Context) -> Detector:
-        return Preprocessed(detector, self._transform, self._name)
+        def remake() -> Detector:
+            twin = source.unused()
+            with twin.running():
+                return make(twin)
+
+        def test(folder: Path) -> None:
+            fault = probe.inconsistency(answers, remake)
+            write_atomically(folder / "fault.json", json.dumps(fault).encode())
+
+        key = [model_key(detector), probe.scoring, code_digest(__name__)]
+        with suppress(NotStoredError):  # A dry run ranks nothing.
+            folder = store.fetch("checks", {"detector": key}, test)
+            detector.inconsistency = json.loads((folder / "fault.json").read_bytes())
+    return detector
 
 
 class _UserMethod(Method):
     """It need not inherit from anything."""
 
-    def __init__(self, made: Any, name: str, signature: str) -> None:
-        self.made, self._name, self._signature = made, name, signature
-        self.version = getattr(made, "version", 1)
+    def __init__(self, plugin: _Plugin) -> None:
+        self.plugin = plugin
+        self.version = getattr(plugin.made, "version", 1)
 
     def unsupported(self, detector: Detector) -> str | None:
-        ask: Callable[[Detector], str | None] = getattr(self.made, "unsupported", lambda _: None)
-        return ask(detector)
-
-    def needs(self, setup: Setup) -> Sequence[Step]:
-        signed = replace(setup, context=self._signed(setup.context))
-        return self.made.needs(signed) if isinstance(self.made, Method) else ()
-
-    def cost(self, setup: Setup) -> Cost:
-        return self.made.cost(setup) if isinstance(self.made, Method) else Cost()
-
-    def _signed(self, context: Context) -> Context:
-        return replace(context, plugin=self._signature)
+        ask: Callable[[Detector], str | None] | None = getattr(
+            self.plugin.made, "unsupported", None
+        )
+        return ask(detector) if ask else None
 
 
 class _UserDefense(_UserMethod, Defense):
+    def __init__(self, plugin: _Plugin) -> None:
+        super().__init__(plugin)
+        made = plugin.made
+        if not hasattr(made, "build") and (not callable(made) or isinstance(made, Detector)):
+            raise UserError(
+                f"{plugin.spec.name} is not a defense. Write a function or an nn.Module from "
+                "images to images, or a class with build(detector, context)."
+            )
+
     def build(self, detector: Detector, context: Context) -> Detector:
-        if isinstance(self.made, _Function):
-            return _signed(self.made.build(detector, context), self._name, self._signature)
-        # What it learns may lie in no weight, so all that it could learn from is in its identity.
-        suite, seen = context.suite, {context.i0.fingerprint}
+        suite, name = context.suite, str(self.plugin.spec)
 
-        def training_data() -> list[Dataset]:
-            seen.update(dataset.fingerprint for dataset in context.training_data())
-            return context.training_data()
+        def wrapped(plugin: _Plugin) -> Detector:
+            defended = Preprocessed(detector, plugin.made, name)
+            defended.identity = ""  # Its name holds its file's, and where that lies must not count.
+            return defended
 
-        # It gets a copy, so that no slip of its own can change the figures of other cells.
-        with seeded("building", context.seed):
-            watched = replace(self._signed(context), training_data=training_data)
-            built = self.made.build(copy.deepcopy(detector), watched)
-        settings = suite.rules, threat_key(suite.threat), context.seed, detector.fingerprint()
-        return _signed(built, self._name, digest(self._signature, sorted(seen), settings))
+        def built(plugin: _Plugin) -> Detector:
+            # It gets a copy, so that no slip of its own can change the figures of other cells.
+            own = copy.deepcopy(detector).to(context.compute.device)
+            with seeded("building", context.seed):
+                made = portable(plugin.made.build)(own, plugin.context(context, detector))
+            # What it learns may lie in no weight, so all that it was given is in its identity.
+            given = detector.fingerprint(), context.i0.fingerprint, context.seed
+            defended = _checked(made, name).cpu()
+            defended.identity += digest(given, suite.rules, threat_key(suite.threat))
+            return defended
+
+        make = built if hasattr(self.plugin.made, "build") else wrapped
+        return _identified(self.plugin, make, Probe(suite.scoring, context.compute), context.store)
 
 
 class _UserAttack(_UserMethod, Attack):
+    def __init__(self, plugin: _Plugin) -> None:
+        super().__init__(plugin)
+        if not (hasattr(plugin.made, "fit") or callable(plugin.made)):
+            raise UserError(
+                f"{plugin.spec.name} is not an attack. Write a function loss(candidates, targets), "
+                "or a class with fit(victim, context)."
+            )
+
+    def unsupported(self, detector: Detector) -> str | None:
+        descent = _descent(self.plugin)
+        return descent.unsupported(detector) if descent else super().unsupported(detector)
+
+    def cost(self, setup: Setup) -> Cost:
+        descent = _descent(self.plugin)
+        return descent.cost(setup) if descent else Cost()
+
     def fit(self, victim: Victim, context: Context) -> Patches:
-        with seeded("attacking", context.seed):
-            made = self.made.fit(copy.deepcopy(victim), self._signed(context))
-        if isinstance(made, Patches):
-            return made
-        return Patches(made if isinstance(made, list | tuple) else [made])
+        plugin = self.plugin.unused()
+        own = plugin.context(context, victim.undefended, victim.defended)
+
+        def make(folder: Path) -> None:
+            copies = copy.deepcopy((victim.undefended, victim.defended))
+            given = Victim(*(detector.to(context.compute.device) for detector in copies))
+            with seeded("attacking", context.seed), plugin.running():
+                made = portable((_descent(plugin) or plugin.made).fit)(given, own)
+            if not isinstance(made, Patches):
+                made = Patches(made if isinstance(made, list | tuple) else [made])
+            made.accepted(f"The attack {plugin.spec}").save(folder)
+
+        return Patches.load(own.store.fetch("attacks", {}, make))
+
+
+def _descent(plugin: _Plugin) -> Descent | None:
+    """A loss function is lowered by the shared loop."""
+    return None if hasattr(plugin.made, "fit") else Descent(Objective("plugin", plugin.made))
 
 
 class _Stack(Defense):
     """Images pass through the layers from left to right, into the retrained detector."""
 
     def __init__(self, layers: list[Defense]) -> None:
-        retraining = [d for d in layers if isinstance(getattr(d, "made", d), Retraining)]
+        retraining = list(filter(_retrains, layers))
         self._inside_out = retraining + [d for d in reversed(layers) if d not in retraining]
 
     def unsupported(self, detector: Detector) -> str | None:
@@ -187,3 +256,8 @@ class _Stack(Defense):
         for layer in self._inside_out:
             detector = layer.build(detector, context)
         return detector
+
+
+def _retrains(defense: Defense) -> bool:
+    made = defense.plugin.made if isinstance(defense, _UserDefense) else defense
+    return isinstance(made, Retraining)

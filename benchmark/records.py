@@ -51,6 +51,13 @@ class Failure(NamedTuple):
         )
 
 
+class StoredCell(NamedTuple):
+    """`name` is its folder's, among the store's cells."""
+
+    name: str
+    cached: bool
+
+
 class Outcome(BaseModel):
     """What every cell reports, whether or not it ran. AP is in percent."""
 
@@ -95,11 +102,19 @@ class Record(Outcome):
     resampled: list[float] = []
     file: Path | None = Field(default=None, exclude=True)  # Where it was read from.
 
+    @property
+    def reduced(self) -> bool:
+        """Whether it ran on a cut budget."""
+        return bool(self.protocol.settings["reduced"])
+
     def save(self, path: Path) -> None:
+        write_atomically(path, self.encoded())
+
+    def encoded(self) -> bytes:
         """A line for each field, so that the resamples do not bury the rest."""
         fields = self.model_dump(mode="json").items()
         lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(value)}" for name, value in fields)
-        write_atomically(path, f"{{\n{lines}\n}}\n".encode())
+        return f"{{\n{lines}\n}}\n".encode()
 
 
 def read_record(path: Path) -> Record:

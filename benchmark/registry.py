@@ -4,8 +4,9 @@ import os
 import pkgutil
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -17,15 +18,19 @@ from benchmark.specs import BETWEEN_SPECS, Spec
 if TYPE_CHECKING:
     from benchmark.plugin_files import PluginFile
 
+_BUILT_IN = "builtin."
+
 
 @dataclass(frozen=True)
 class Entry:
     """`target` is `module:attribute` or a file, imported on first use. `all` leaves out an
-    entry that needs options, or long training of its own."""
+    entry that needs options, or long training of its own. What a `remote` entry gives can change
+    though nothing on this machine has."""
 
     target: str
     help: str
     in_all: bool = True
+    remote: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,76 +45,84 @@ class Registry:
 
     @property
     def entries(self) -> dict[str, Entry]:
-        """A built-in keeps its name, whatever else claims it."""
-        others = self._installed | self._dropped_in(Path.cwd()) | self._dropped_in(PRODUCT)
-        return self.built_in | {n: e for n, e in others.items() if n not in self.built_in}
+        return self.built_in | {n: e for n, e in self._users.items() if n not in self.built_in}
 
-    def parse(self, text: str) -> Spec:
+    def parse(self, text: str, typed: bool = True) -> Spec:
+        """A name that the user has `typed` must not be both a built-in's and a plugin's."""
         spec = Spec.parse_stack(text) if self.stacks else Spec.parse(text)
-        for part in spec.parts:
-            if part.plugin and not os.path.isfile(part.plugin[0]) and part.name not in self.pinned:
-                raise UserError(f"There is no file {part.plugin[0]} in {Path.cwd()}.")
-            if not (part.plugin or self._entry(part) or part.name in self.pinned):
-                raise unknown_name(self.kind, part.name, [*self.entries, *self.groups])
-        return spec
+        parts = tuple(self._known(part, typed) for part in spec.parts)
+        return Spec("+".join(map(str, parts)), (), parts) if spec.layers else parts[0]
 
     def select(self, values: Iterable[str]) -> list[Spec]:
         """Expand repeated options, comma lists, groups and `all`, keeping the first of repeats."""
-        names: list[str] = []
+        specs: list[Spec] = []
         for text in (text.strip() for value in values for text in BETWEEN_SPECS.split(value)):
             if text == "all":
-                names += [name for name, entry in self.entries.items() if entry.in_all]
+                specs += [Spec(name) for name, entry in self.entries.items() if entry.in_all]
             else:
-                names += self.groups.get(text, [text])
-        return list(dict.fromkeys(map(self.parse, names)))
+                specs += map(Spec, self.groups[text]) if text in self.groups else [self.parse(text)]
+        return list(dict.fromkeys(specs))
 
-    def source(self, spec: Spec) -> "PluginFile | None":
-        """The file of anything that is not built in."""
-        if spec.name in self.built_in:
-            return None
+    def source(self, spec: Spec) -> "PluginFile":
+        """The file of something that is not built in."""
         if spec.name in self.pinned:
             return self.pinned[spec.name]
         from benchmark.plugin_files import PluginFile
 
-        file = spec.plugin[0] if spec.plugin else self.entries[spec.name].target
-        if not file.endswith(".py"):
-            with blaming(f"The installed {self.kind} {spec.name}", ImportError):
-                module = find_spec(file.partition(":")[0])
-                if module is None or module.origin is None:
-                    raise ImportError(f"there is no module for its entry point, {file}")
-            file = module.origin
-        return PluginFile(Path(file).resolve(), Path.cwd())
+        target = spec.plugin[0] if spec.plugin else self.entries[spec.name].target
+        if target.endswith(".py"):
+            return PluginFile(Path(target).resolve(), Path.cwd())
+        with blaming(f"The installed {self.kind} {spec.name}", ImportError):
+            module = find_spec(target.partition(":")[0])
+            if module is None or module.origin is None:
+                raise ImportError(f"there is no module for its entry point, {target}")
+        return PluginFile(Path(module.origin), Path.cwd(), module.name)
+
+    def member(self, spec: Spec, module: ModuleType) -> tuple[str, Any]:
+        """The name and the value of what a plugin's `spec` picks from its module."""
+        source = self.source(spec)
+        if source.module and (name := self.entries[spec.name].target.partition(":")[2]):
+            return name, attrgetter(name)(module)
+        name = _pick(module, spec.plugin[1] if spec.plugin else None, source.path)
+        return name, getattr(module, name)
+
+    def resolve(self, spec: Spec) -> Any:
+        """The function or class of a built-in."""
+        return pkgutil.resolve_name(self.built_in[spec.name].target)
+
+    def is_static(self, spec: Spec) -> bool:
+        """Whether our code and `key` decide all that it does, so that it need not run to tell."""
+        entries = (self.built_in.get(part.name) for part in spec.parts)
+        return all(entry and not entry.remote for entry in entries)
 
     def key(self, spec: Spec) -> list[object]:
-        """All that decides what `spec` does, besides our own code. It holds no file's name."""
+        """Its names and options, with the content of each file that an option names."""
         return [
-            [
-                self.source_digest(part) or part.name,
-                [(option, _content(value) or value) for option, value in part.options],
-            ]
+            [part.name, [(name, option_content(value) or value) for name, value in part.options]]
             for part in spec.parts
         ]
 
-    def source_digest(self, spec: Spec) -> str:
-        source = self.source(spec)
-        return f"{source.digest}:{self._member(spec)}" if source else ""
+    def _known(self, spec: Spec, typed: bool) -> Spec:
+        name = spec.name.removeprefix(_BUILT_IN)
+        if name in self.built_in:
+            if typed and name == spec.name and (rival := self._users.get(name)):
+                raise UserError(
+                    f"{name} names both a built-in {self.kind} and {rival.target}. For the "
+                    f"first, write {_BUILT_IN}{name}. For yours, write its path or rename it."
+                )
+            return replace(spec, name=name)
+        if spec.name in self.pinned:
+            return spec
+        if spec.plugin and not os.path.isfile(spec.plugin[0]):
+            raise UserError(f"There is no file {spec.plugin[0]} in {Path.cwd()}.")
+        if not (spec.plugin or spec.name in self.entries):
+            unknown = unknown_name(self.kind, spec.name, [*self.entries, *self.groups])
+            raise UserError(f"{unknown} Put a path that has , = + or : in 'single quotes'.")
+        return spec
 
-    def resolve(self, spec: Spec) -> Any:
-        """The function, class or object that `spec` names."""
-        source, entry = self.source(spec), self._entry(spec)
-        if entry and not entry.target.endswith(".py"):
-            return pkgutil.resolve_name(entry.target)
-        assert source
-        return _pick(source.load(), self._member(spec), source.path)
-
-    def _member(self, spec: Spec) -> str | None:
-        entry = self._entry(spec)
-        if entry and not entry.target.endswith(".py"):
-            return entry.target
-        return spec.plugin[1] if spec.plugin else None
-
-    def _entry(self, spec: Spec) -> Entry | None:
-        return None if spec.plugin else self.built_in.get(spec.name) or self.entries.get(spec.name)
+    @property
+    def _users(self) -> dict[str, Entry]:
+        return self._installed | self._dropped_in(Path.cwd()) | self._dropped_in(PRODUCT)
 
     @property
     def _installed(self) -> dict[str, Entry]:
@@ -130,7 +143,7 @@ class Registry:
         }
 
 
-def _pick(module: ModuleType, member: str | None, path: Path) -> Any:
+def _pick(module: ModuleType, member: str | None, path: Path) -> str:
     """With no name given: the one thing that the file defines, or the one named after it."""
     public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
     defined = [
@@ -139,21 +152,21 @@ def _pick(module: ModuleType, member: str | None, path: Path) -> Any:
     if member:
         if not hasattr(module, member):
             raise UserError(f"In {path.name}: {unknown_name('name', member, defined)}")
-        return getattr(module, member)
+        return member
     namesakes = [
         n for n in defined if n.lower().replace("_", "") == path.stem.lower().replace("_", "")
     ]
     methods = [n for n in defined if hasattr(public[n], "build") or hasattr(public[n], "fit")]
     for names in (namesakes, methods, defined):
         if len(names) == 1:
-            return public[names[0]]
+            return names[0]
     raise UserError(
         f"{path} defines {', '.join(defined) or 'no function or class'}. "
         f"Name one, as {path.name}:NAME."
     )
 
 
-def _content(option: str) -> object:
+def option_content(option: str) -> object:
     """An option may name a file or a folder, and then what is there counts."""
     from benchmark.hashing import file_digest, files_stamp
 

@@ -12,6 +12,7 @@ from benchmark.detectors.base import Detector
 from benchmark.evaluation import evaluate, evaluation_key
 from benchmark.patches import patch_fingerprint
 from benchmark.progress import track
+from benchmark.provenance import code_digest
 from benchmark.store import write_atomically
 
 SELECTION_IMAGES = 128
@@ -37,6 +38,6 @@ def strongest(
         ]
         write_atomically(folder / "ap.json", json.dumps(aps).encode())
 
-    key = evaluation_key(detector, images, distinct, context)
+    key = evaluation_key(detector, images, distinct, context) | {"code": code_digest(__name__)}
     aps = json.loads((context.store.fetch("selections", key, make) / "ap.json").read_bytes())
     return distinct[min(reversed(range(len(aps))), key=lambda index: aps[index] or 0)]

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from benchmark.records import Failure
+from benchmark.records import Failure, StoredCell
 from benchmark.settings import Training
 from benchmark.suite import Suite
 
 # The cost of one image, in forward passes over a square one. Photographs fill about 3/4 of it.
 _FITTING, _TRAINING, _SCORING = 1.3, 2.9, 0.9
+
+Ending = Failure | StoredCell | None  # How a step went. Only a cell's last gives a result.
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,9 @@ class Step:
     cost: Cost
     needs: tuple["Step", ...] = ()
 
-    def failed_need(self, outcomes: Mapping[str, Failure | None]) -> Failure | None:
-        return next(filter(None, (outcomes[need.name] for need in self.needs)), None)
+    def failed_need(self, endings: Mapping[str, Ending]) -> Failure | None:
+        ended = (endings[need.name] for need in self.needs)
+        return next((ending for ending in ended if isinstance(ending, Failure)), None)
 
 
 def in_order(goals: Iterable[Step]) -> list[Step]:

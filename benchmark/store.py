@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from benchmark.progress import notice
 
 KEY_FILE = "key.json"
 SUMS_FILE = "sums.json"
+INPUTS_FILE = "inputs.json"
+COMMANDS = ".commands"  # A locked file for each command that is running.
 
 
 class NotStoredError(Exception):
@@ -35,18 +37,28 @@ class Store:
         return self.root / kind / digest(key)
 
     def holds(self, kind: str, key: Mapping[str, object]) -> bool:
-        return is_intact(self.path(kind, key))
+        return claim(self.path(kind, key))
 
-    def fetch(self, kind: str, key: Mapping[str, object], make: Callable[[Path], None]) -> Path:
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Within it, nothing is pruned."""
+        folder = self.root / COMMANDS
+        with ExitStack() as held:
+            # A store that cannot be written cannot be pruned either.
+            with suppress(OSError), FileLock(folder.with_suffix(".lock")):
+                own = folder / f"{uuid.uuid4().hex}.lock"
+                held.callback(own.unlink, missing_ok=True)
+                held.enter_context(FileLock(own))
+            yield
+
+    def fetch(self, kind: str, key: Mapping[str, object], make: Callable[[Path], object]) -> Path:
         """Return the artifact's folder, after calling `make` to fill it if it is missing.
 
         `make` gets the same draft folder after an interruption, so it can resume from there.
         Hidden files in it are scratch, and are not kept.
         """
         folder = self.path(kind, key)
-        if is_intact(folder):
-            with suppress(OSError):  # The time of last use is only a guide for pruning.
-                os.utime(folder)
+        if claim(folder):
             return folder
         if self.read_only:
             raise NotStoredError(folder)
@@ -80,6 +92,14 @@ class Store:
             lock.release()
 
 
+def claim(folder: Path) -> bool:
+    """Whether the artifact is whole. If so, it counts as used now, for pruning."""
+    if whole := is_intact(folder):
+        with suppress(OSError):
+            os.utime(folder)
+    return whole
+
+
 def is_intact(folder: Path) -> bool:
     try:
         return bool(json.loads((folder / SUMS_FILE).read_bytes()) == _sums(folder))
@@ -97,7 +117,7 @@ def _sums(folder: Path) -> dict[str, str]:
     return {f.relative_to(folder).as_posix(): file_digest(f) for f in files if f.is_file()}
 
 
-def _fill(draft: Path, key: Mapping[str, object], make: Callable[[Path], None]) -> Path:
+def _fill(draft: Path, key: Mapping[str, object], make: Callable[[Path], object]) -> Path:
     draft.mkdir(exist_ok=True)
     make(draft)
     described = json.dumps(key, indent=1, default=to_jsonable_python)

@@ -31,6 +31,7 @@ class Data(Settings):
     `limit` cuts each source short.
     With `held_out`, a part of I0 stands in for I1, so that settings can be chosen fairly.
     With `labels = "detector"`, a source that has no labels gets the detector's own clean output.
+    With `fixed_camera`, frames may look alike, so only equal files are the same photograph.
     """
 
     i0: str
@@ -39,6 +40,7 @@ class Data(Settings):
     all_classes: str | None = None
     limit: PositiveInt | None = None
     held_out: bool = False
+    fixed_camera: bool = False
     labels: Literal["files", "detector"] = "files"
     rename: dict[ClassName, ClassName] = Field(default_factory=dict)
 
@@ -87,7 +89,7 @@ class Suite(Settings):
         detector = choices.detector or (None if choices.retrain else self.detector)
         steps = choices.steps or self.fitting.steps
         changes: dict[str, Any] = {
-            "detector": detector and str(DETECTORS.parse(detector)),
+            "detector": detector and str(DETECTORS.parse(detector, bool(choices.detector))),
             "reduced": bool(
                 self.reduced or choices.limit or choices.train_steps or steps < self.fitting.steps
             ),
@@ -122,7 +124,29 @@ class Overrides(NamedTuple):
 
 def load_suite(name: str) -> Suite:
     """A built-in suite by name, or a user's TOML file."""
-    path = Path(name) if name.lower().endswith(".toml") else _built_in(name)
+    if not name.lower().endswith(".toml"):
+        return _read_suite(_built_in(name))
+    suite = _read_suite(Path(name))
+    # Its results will bear the built-in suite's name, and must not rank there on a smaller budget.
+    namesake = suite.name.lower()
+    if namesake in SUITES and (suite.data.limit or _spends_less(suite, load_suite(namesake))):
+        return suite.changed({"reduced": True})
+    return suite
+
+
+def _spends_less(suite: Suite, full: Suite) -> bool:
+    def budgets(of: Suite) -> list[float]:
+        fitting, training = of.fitting, (of.base_training, of.defense_training)
+        return [
+            *(fitting.steps, fitting.batch, fitting.resolution, fitting.rate),
+            *of.patch_set.model_dump().values(),
+            *(amount for recipe in training for amount in (recipe.steps, recipe.batch)),
+        ]
+
+    return any(ours < theirs for ours, theirs in zip(budgets(suite), budgets(full), strict=True))
+
+
+def _read_suite(path: Path) -> Suite:
     with blaming(path):
         fields = {"name": path.stem, **_read_toml(path)}
         _anchor_paths(fields, path.parent)

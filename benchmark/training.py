@@ -19,8 +19,6 @@ from benchmark.hashing import stream
 from benchmark.randomness import seeded
 from benchmark.settings import Training
 
-VERSION = 1  # Part of every stored model's key. Raise it when a change alters what is learnt.
-
 _WARM_UP = 0.03
 _MAX_GRADIENT_NORM = 10.0
 

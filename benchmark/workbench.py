@@ -1,8 +1,8 @@
 """A job's detectors and scores. Unlike the `Context` that it hands out, it can see test data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from torch import Tensor
@@ -10,19 +10,21 @@ from torch import Tensor
 from benchmark.compute import Compute
 from benchmark.context import Context
 from benchmark.contracts import Patches, Victim
-from benchmark.data.dataset import Annotation, Dataset, Truth
+from benchmark.data.dataset import UNLABELLED, Annotation, Dataset, Truth
 from benchmark.data.frames import Frames, stack
+from benchmark.data.splits import Splits
 from benchmark.data.voc import VOC_CLASSES
 from benchmark.detectors.base import Detector, Learner, trainable
 from benchmark.detectors.networks import BODIES
+from benchmark.detectors.seen import refuse_seen
 from benchmark.detectors.weights import Card, save_weights, untrained
 from benchmark.detectors.yolov2 import YOLOv2
 from benchmark.errors import UserError
 from benchmark.evaluation import Evaluation, evaluate, evaluation_key, in_own_pixels
 from benchmark.job import Job
 from benchmark.latency import detection_seconds
-from benchmark.patches import accepted
 from benchmark.plugins import make_attack, make_defense, make_detector
+from benchmark.probing import Probe
 from benchmark.randomness import DRAWS, is_random
 from benchmark.settings import Siting
 from benchmark.specs import Spec
@@ -34,16 +36,28 @@ _LATENCY_REPEATS = 5
 class Workbench:
     def __init__(self, job: Job) -> None:
         self.job, self.suite, self.compute = job, job.suite, Compute.choose(job.device)
-        self.splits = job.splits
-        if job.suite.data.labels == "detector":
-            self.splits = replace(job.splits, label=self._labelled)
-        self._frames = Frames()
         self._last_built: dict[Spec, Detector] = {}
         self._traits: dict[Spec, tuple[int, float]] = {}
+        self.defense = cache(partial(make_defense, job.defenses))
+        self.attacker = cache(partial(make_attack, job.attacks))
+
+    @cached_property
+    def splits(self) -> Splits:
+        if self.suite.data.labels != "detector":
+            return self.job.splits
+        detector = self._named(self.suite.detector) if self.suite.detector else None
+        context = self._context(Dataset("", UNLABELLED, ()), list)
+        return replace(self.job.splits, label=partial(_model_labelled, detector, context))
 
     @cached_property
     def context(self) -> Context:
-        return self._context(self.splits.i0)
+        """For attacks and defenses."""
+        return self._context(self.splits.i0, self.splits.training)
+
+    @cached_property
+    def testing(self) -> Context:
+        """For scoring. Test images are decoded into a cache that no attack or defense holds."""
+        return replace(self.context, frames=Frames())
 
     @cached_property
     def detector(self) -> Detector:
@@ -72,7 +86,7 @@ class Workbench:
 
     def defended(self, defense: Spec) -> Detector:
         if defense not in self._last_built:
-            built = make_defense(self.job.defenses, defense).build(self.detector, self.context)
+            built = self.defense(defense).build(self.detector, self.context)
             self._last_built = {defense: built}
         return self._last_built[defense]
 
@@ -87,9 +101,8 @@ class Workbench:
         return self._traits[defense]
 
     def attack(self, defended: Detector, attack: Spec) -> Patches:
-        victim = Victim(self.detector, defended)
-        made = make_attack(self.job.attacks, attack).fit(victim, self.context)
-        return replace(made, pixels=[accepted(p, f"The attack {attack}") for p in made.pixels])
+        made = self.attacker(attack).fit(Victim(self.detector, defended), self.context)
+        return made.accepted(f"The attack {attack}")
 
     def evaluate(
         self,
@@ -99,11 +112,16 @@ class Workbench:
         siting: Siting = "person",
         draw: int = 0,
     ) -> Evaluation:
-        return _stored(detector, dataset, patches, replace(self.context, siting=siting), draw)
+        return _stored(detector, dataset, patches, replace(self.testing, siting=siting), draw)
+
+    def refuse_seen(self, detector: Detector) -> None:
+        refuse_seen(detector, self.splits.i1, exact=self.suite.data.fixed_camera)
 
     def first_image(self) -> Tensor:
         """A batch of one, for timing and probing."""
-        frames = self._frames.load_all(self.splits.i0.samples[:1], self.suite.scoring.image_size)
+        frames = self.context.frames.load_all(
+            self.splits.i0.samples[:1], self.suite.scoring.image_size
+        )
         return stack(frames, self.compute.device)
 
     def save_model(self, model: Detector, out: Path) -> Card:
@@ -117,6 +135,7 @@ class Workbench:
         saved = model if isinstance(model, YOLOv2) else next(own, None)
         if saved is None:
             raise UserError(f"A {type(model).__name__} has no weights file. It stays in the store.")
+        self.refuse_seen(model)
         target, scoring = self.suite.threat.target, self.suite.scoring
         scores = {
             f"{target} AP on {data.name}": self.evaluate(model, data).score(target, scoring).ap
@@ -127,33 +146,32 @@ class Workbench:
         save_weights(saved, out, card)
         return card
 
-    def _context(self, i0: Dataset) -> Context:
-        job = self.job
-        return Context(
-            job.suite, i0, self.splits.training, job.store, self.compute, job.seed, job.retrain,
-            self._frames,
-        )  # fmt: skip
+    def _context(self, i0: Dataset, training_data: Callable[[], list[Dataset]]) -> Context:
+        job, suite = self.job, self.suite.changed({"data": {"i1": "", "all_classes": None}})
+        return Context(suite, i0, training_data, job.store, self.compute, job.seed, job.retrain)
 
     def _named(self, text: str) -> Detector:
-        detector = make_detector(self.job.detectors, self.job.detectors.parse(text))
+        registry, probe = self.job.detectors, Probe(self.suite.scoring, self.compute)
+        detector = make_detector(registry, registry.parse(text, typed=False), probe, self.job.store)
         if (target := self.suite.threat.target) not in detector.classes:
             raise UserError(
                 f"{text} has no class {target!r}. It has: {', '.join(detector.classes)}."
             )
         return detector
 
-    def _labelled(self, images: Dataset) -> Dataset:
-        """What the undefended detector finds at the threshold stands in for labels."""
-        if self.suite.detector is None:
-            raise UserError('With labels = "detector", the suite must name a trained detector.')
-        target, scoring = self.suite.threat.target, self.suite.scoring
-        context = replace(self._context(images), store=replace(self.job.store, read_only=False))
-        detections, samples = _stored(self.detector, images, (), context).detections, []
-        for sample, found in zip(images.samples, detections, strict=True):
-            sure = in_own_pixels(found.sure(target, scoring.threshold), sample, scoring)
-            truth = Truth.of(Annotation(target, box) for box, _, _ in sure.rows())
-            samples.append(replace(sample, truth=truth))
-        return replace(images, format="model-labelled", samples=samples)
+
+def _model_labelled(detector: Detector | None, context: Context, images: Dataset) -> Dataset:
+    """What the undefended detector finds at the threshold stands in for labels."""
+    if detector is None:
+        raise UserError('With labels = "detector", the suite must name a trained detector.')
+    target, scoring = context.suite.threat.target, context.suite.scoring
+    context = replace(context, store=replace(context.store, read_only=False), frames=Frames())
+    detections, samples = _stored(detector, images, (), context).detections, []
+    for sample, found in zip(images.samples, detections, strict=True):
+        sure = in_own_pixels(found.sure(target, scoring.threshold), sample, scoring)
+        truth = Truth.of(Annotation(target, box) for box, _, _ in sure.rows())
+        samples.append(replace(sample, truth=truth))
+    return replace(images, format="model-labelled", samples=samples)
 
 
 def _stored(

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from attacks import REQUIRED
-from benchmark.flags import ZERO_GRADIENT
+from benchmark.flags import FITTED_ELSEWHERE, INCONSISTENT, ZERO_GRADIENT
 from benchmark.records import Protocol, Record
 from leaderboard.comparison import ap, by_defense, flags_among, interval, lowest
 
@@ -89,6 +89,11 @@ class Board:
     rows: list[Row]
 
     @property
+    def fitted_here(self) -> bool:
+        """False if every patch was only scored under this protocol."""
+        return any(FITTED_ELSEWHERE not in r.flags for row in self.rows for r in row.records)
+
+    @property
     def other_attacks(self) -> dict[str, bool]:
         """Those beyond the required ones, and whether each has one patch per image."""
         others = {
@@ -114,15 +119,14 @@ def build_boards(records: Iterable[Record]) -> list[Board]:
 
 def _board(records: list[Record]) -> Board:
     groups = list(by_defense(records).values())
-    builds = Counter(group[0].defense for group in groups)
+    names = [min((r.defense for r in group), key=lambda n: (len(n), n)) for group in groups]
+    builds = Counter(names)
     versions = {r.attack: r.attack_version for r in sorted(records, key=lambda r: r.attack_version)}
     rows = []
-    for first, *rest in groups:
+    for name, group in zip(names, groups, strict=True):
         # One name can stand for different weights or code, and those must not share a row.
-        build = f" ({first.defense_fingerprint[:6]})" if builds[first.defense] > 1 else ""
-        rows.append(
-            Row(first.defense + build, [first, *rest], _why_unranked([first, *rest], versions))
-        )
+        build = f" ({group[0].defense_fingerprint[:6]})" if builds[name] > 1 else ""
+        rows.append(Row(name + build, group, _why_unranked(group, versions)))
     rows.sort(key=lambda row: (-row.lowest_ap, row.name))
     protocol = min((record.protocol for record in records), key=lambda p: (p.suite, p.detector))
     listed = [row for row in rows if row.unranked]
@@ -135,11 +139,18 @@ def _why_unranked(records: list[Record], versions: dict[str, int]) -> str | None
     ]
     if missing := [name for name in REQUIRED if name not in {r.attack for r in current}]:
         return f"lacks {', '.join(missing)}"
-    whole = [record for record in current if not record.protocol.settings["reduced"]]
-    if len({record.attack for record in whole}) < len(REQUIRED):
-        return "ran on a cut budget"
+    own = [record for record in current if FITTED_ELSEWHERE not in record.flags]
+    whole = [record for record in own if not record.reduced]
+    for earned, reason in (
+        (own, "its patches were fitted elsewhere"),
+        (whole, "ran on a cut budget"),
+    ):
+        if len({record.attack for record in earned}) < len(REQUIRED):
+            return reason
     if any(ZERO_GRADIENT in record.flags for record in whole):
         return "no gradient led through it"
+    if any(INCONSISTENT in record.flags for record in records):
+        return "one image can get different results"
     return None
 
 

@@ -33,7 +33,8 @@ def by_defense(records: Iterable[Record]) -> dict[tuple[str, ...], list[Record]]
 
 
 def subject(record: Record) -> tuple[str, ...]:
-    return record.protocol.id, record.split, record.defense, record.defense_fingerprint
+    """A defense is known by its fingerprint, however its name was spelt."""
+    return record.protocol.id, record.split, record.defense_fingerprint
 
 
 def flags_among(record: Record, rivals: Sequence[Record]) -> list[str]:

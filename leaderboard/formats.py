@@ -23,11 +23,7 @@ def gather(folders: Sequence[Path], with_published: bool | None) -> list[Record]
     beside = published_beside(own)
     placed = {record.protocol.id for record in beside} | {r.protocol.id for r in own if r.rescored}
     suites = {folder.name.rpartition("-")[0] for folder in PUBLISHED.iterdir()}
-    apart = (
-        r.protocol
-        for r in own
-        if r.protocol.id not in placed and not r.protocol.settings["reduced"]
-    )
+    apart = (r.protocol for r in own if r.protocol.id not in placed and not r.reduced)
     for suite in sorted({protocol.suite for protocol in apart} & suites):
         notice(
             f"Some results on {suite} differ from the published ones in data or protocol. "

@@ -65,7 +65,11 @@ def board_section(board: Board) -> Section:
         "Latency (ms)",
     ]
     main = Table(headers, [_main_row(row) for row in board.rows], text_columns=2)
-    parts: list[str | Table] = [describe_protocol(board.protocol), main, _LEGEND]
+    parts: list[str | Table] = [
+        describe_protocol(board.protocol, fitted_here=board.fitted_here),
+        main,
+        _LEGEND,
+    ]
     if others := board.other_attacks:
         names = [f"{name} (one patch per image)" if once else name for name, once in others.items()]
         met = [row for row in board.rows if others.keys() & row.attacks.keys()]
@@ -89,7 +93,9 @@ def explain_flags(flags: Iterable[str]) -> list[str]:
     return [f"{flag}: {FLAGS[flag]}" for flag in sorted(FLAGS.keys() & flags)]
 
 
-def describe_protocol(protocol: Protocol, detector: str = "", scale: str = "") -> str:
+def describe_protocol(
+    protocol: Protocol, detector: str = "", scale: str = "", fitted_here: bool = True
+) -> str:
     """`detector` and `scale` replace the protocol's own, for a table that varies them."""
     threat, scoring, fitting = (
         protocol.settings[part] for part in ("threat", "scoring", "fitting")
@@ -101,13 +107,14 @@ def describe_protocol(protocol: Protocol, detector: str = "", scale: str = "") -
         " It is model-labelled: the truth is the detector's own clean output."
         * unseen.model_labelled
     )
+    fitted = f"fitted for {fitting['steps']} steps on {seen.images} images of {seen.name}"
     return (
         f"AP (%) for {threat['target']} at IoU {scoring['match_iou']}, by the "
         f"{_RULES[scoring['ap_rule']]} rule, on {unseen.images} images of {unseen.name} "
         f"(copy {unseen.fingerprint[:8]}).{labels} "
         f"Detector: {detector or short_name(protocol.detector)} at {scoring['image_size']} px. "
         f"Patches: scale {scale or threat['scale']}{physical}, "
-        f"fitted for {fitting['steps']} steps on {seen.images} images of {seen.name}."
+        f"{fitted if fitted_here else 'fitted elsewhere, and only scored here'}."
     )
 
 

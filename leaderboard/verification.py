@@ -5,7 +5,9 @@ from pathlib import Path
 
 from attacks import ATTACKS
 from benchmark.errors import UserError
+from benchmark.flags import FITTED_ELSEWHERE, MEANINGS
 from benchmark.job import Cell, Job
+from benchmark.progress import notice
 from benchmark.records import Record
 from benchmark.specs import Spec
 from leaderboard.boards import build_boards
@@ -16,6 +18,8 @@ from leaderboard.tables import Table, number
 
 def verify(job: Job, defenses: Sequence[Spec], out: Path) -> tuple[Report, Table]:
     """Each defense meets the patches of its row's standard attacks, and its strongest."""
+    if job.suite.data.held_out:
+        raise UserError("The published patches were fitted on the held-out images. Verify on I1.")
     boards = [b for b in build_boards(published()) if b.protocol.suite == job.suite.name]
     if not boards:
         known = ", ".join(sorted({record.protocol.suite for record in published()}))
@@ -48,4 +52,6 @@ def verify(job: Job, defenses: Sequence[Spec], out: Path) -> tuple[Report, Table
         for before, result in zip(originals, report.results, strict=True)
         for now in result.records
     ]
+    if any(FITTED_ELSEWHERE in record.flags for record in report.records):
+        notice(f"{FITTED_ELSEWHERE}: {MEANINGS[FITTED_ELSEWHERE]} Those rows are not ranked.")
     return report, Table(["Defense", "Attack", "Published AP", "Your AP", "Difference"], rows, 2)

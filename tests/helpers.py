@@ -1,11 +1,14 @@
 """Small inputs that several test files share."""
 
+import gc
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from textwrap import dedent
+from types import FunctionType, ModuleType
 
 import numpy as np
 from PIL import Image
@@ -42,7 +45,7 @@ def record(defense, attack, ap, board="a", **fields):
     base = read_record(FORMAT_1)
     protocol = base.protocol.model_copy(update={"id": board})
     named = {"defense": defense, "attack": attack, "ap": ap, "clean_ap": 90.0, "protocol": protocol}
-    return base.model_copy(update=named | fields)
+    return base.model_copy(update=named | {"defense_fingerprint": defense} | fields)
 
 
 def people(*boxes):
@@ -103,3 +106,22 @@ class Plain(Differentiable):
 
     def candidates(self, images):
         return self.inner.candidates(images)
+
+
+def write(files):
+    """Into the working folder, by their paths there."""
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(dedent(content))
+
+
+def reachable(start):
+    """Every object that it holds, other than by way of a module's globals or a class."""
+    found, waiting = {}, [start]
+    while waiting:
+        item = waiting.pop()
+        if id(item) not in found and not isinstance(item, type | ModuleType):
+            found[id(item)] = item
+            function = isinstance(item, FunctionType)
+            waiting += item.__closure__ or () if function else gc.get_referents(item)
+    return found

@@ -25,6 +25,7 @@ from benchmark.fitting import PatchFitter
 from benchmark.losses import Objective, per_person_loss
 from benchmark.patches import accepted, save_patch
 from benchmark.plugins import make_attack, make_defense, make_detector
+from benchmark.probing import Probe
 from benchmark.settings import THREATS, Scoring
 from benchmark.simulated_cuda import simulated_cuda
 from defenses import DEFENSES
@@ -133,7 +134,9 @@ def test_the_physical_threat_model(tiny, context):
 
 def test_the_example_detector(context):
     spec = DETECTORS.parse(f"{EXAMPLES}/my_detector.py:Mirrored")
-    assert_has_the_gradient_that_it_has_on_a_cpu(make_detector(DETECTORS, spec), context)
+    probe = Probe(context.suite.scoring, context.compute)
+    detector = make_detector(DETECTORS, spec, probe, context.store)
+    assert_has_the_gradient_that_it_has_on_a_cpu(detector, context)
 
 
 class Stem(torch.nn.Conv2d):
@@ -230,3 +233,67 @@ def test_an_interrupted_fit_resumes(tiny, context, tmp_path, monkeypatch):
         broken.run(here)
     assert (here / ".checkpoint").exists()
     assert fit(2, here)[0].run(here).patch.equal(whole.run(there).patch)
+
+
+PLUGINS = """
+import numpy as np, torch, patchbench
+from benchmark.settings import Scoring
+
+WEIGHTS = torch.linspace(0, 1, 64)  # One for each candidate of the tiny detector.
+
+def weighted(candidates, targets):
+    assert np.asarray(targets.boxes[0]).shape == (1, 4)
+    return (candidates.objectness * WEIGHTS).sum().cpu()
+
+def feed(detector, context):
+    pixels = context.frames.load(context.i0.samples[0], 64).pixels[None] / 255
+    for images in (pixels, pixels.to(context.compute.device)):
+        scores = detector.candidates(images.requires_grad_()).objectness
+        assert scores.device == context.compute.device
+        assert len(detector.detect(images, Scoring())) == 1
+        gradient = torch.autograd.grad(scores.sum(), images)[0]
+        assert gradient.numpy().any()
+    return gradient[0]
+
+class Calibrated:
+    def build(self, detector, context):
+        gain = 1 - feed(detector, context).abs().clamp(max=0.1).mean((1, 2), keepdim=True)
+        trained = context.train(detector, context.suite.defense_training)
+        return patchbench.Preprocessed(trained, lambda images: images * gain, "calibrated")
+
+class Signs:
+    def fit(self, victim, context):
+        both = feed(victim.defended, context) + feed(victim.undefended, context)
+        return (torch.full((3, 64, 64), 0.5) - both.sign()).clamp(0, 1)
+"""
+
+
+@pytest.fixture
+def plugins(tmp_path):
+    (tmp_path / "mine.py").write_text(PLUGINS)
+    return tmp_path / "mine.py"
+
+
+def test_a_users_build_may_feed_its_detector_from_either_device(plugins, tiny, context):
+    defended = make_defense(DEFENSES, DEFENSES.parse(f"{plugins}:Calibrated")).build(tiny, context)
+    assert all(weight.is_cpu for model in (tiny, defended) for weight in model.parameters())
+    assert_detects_and_is_attacked(defended, context)
+
+
+@pytest.mark.parametrize("name", ["weighted", "Signs"])
+def test_a_users_attack_may_mix_devices(name, plugins, tiny, context):
+    made = make_attack(ATTACKS, ATTACKS.parse(f"{plugins}:{name}")).fit(Victim(tiny, tiny), context)
+    assert accepted(made.pixels[0], name).std() > 0
+    assert all(weight.is_cpu for weight in tiny.parameters())
+
+
+def test_check_finds_on_a_cpu_what_would_fail_on_cuda(patchbench, tmp_path):
+    (tmp_path / "small.toml").write_text('extends = "sample"\nscoring.image_size = 64')
+    (tmp_path / "mine.py").write_text(
+        "import torch\nclass Mine:\n    def fit(self, victim, context):\n"
+        "        patch = torch.ones(3, 2, 2, device=context.compute.device)\n"
+        "        return patch.pin_memory() if patch.is_cuda else patch"
+    )
+    printed = patchbench("check", "mine.py", "--suite", "small.toml", "--device", "cpu", fails=True)
+    assert "FAIL  It runs on CUDA: " in printed.stdout
+    assert "mine.py, line 5" in printed.stdout

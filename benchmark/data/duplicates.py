@@ -9,12 +9,11 @@ import hashlib
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from os import cpu_count
 from typing import Annotated
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 from pydantic import Field
 
 from benchmark.data.dataset import Sample
@@ -37,9 +36,12 @@ _NEIGHBOURS = 8
 _known: dict[str, ImageHash] = {}  # By fingerprint, so it holds no picture and cannot go stale.
 
 
-def image_hashes(samples: Sequence[Sample]) -> list[ImageHash]:
-    """A drawn scene, a flat image and a broken file have only their fingerprints."""
+def image_hashes(samples: Sequence[Sample], exact: bool = False) -> list[ImageHash]:
+    """A drawn scene, a flat image and a broken file have only their fingerprints. With `exact`,
+    so do the rest."""
     pictures = [sample.picture for sample in samples]
+    if exact:
+        return [picture.fingerprint for picture in pictures]
     new = [p for p in pictures if isinstance(p, ImageFile) and p.fingerprint not in _known]
     with ThreadPoolExecutor(min(8, cpu_count() or 1)) as pool:
         _known.update(zip((file.fingerprint for file in new), pool.map(_hash, new), strict=True))
@@ -86,8 +88,8 @@ def _thumbnail(file: ImageFile) -> Image.Image:
     def small(image: Image.Image, box: tuple[float, float, float, float] | None) -> Image.Image:
         return image.convert("L").convert("F").resize((_SIDE,) * 2, Image.Resampling.BILINEAR, box)
 
-    with suppress(UnidentifiedImageError), Image.open(file.path, formats=["JPEG"]) as jpeg:
+    with file.opened() as image:
         # A JPEG can be decoded at a fraction of its size, and without its colours.
-        draft = jpeg.draft("L", (4 * _SIDE,) * 2)
-        return ImageOps.exif_transpose(small(jpeg, draft[1] if draft else None))
+        if draft := image.draft("L", (4 * _SIDE,) * 2):
+            return ImageOps.exif_transpose(small(image, draft[1]))
     return small(file.open(), None)

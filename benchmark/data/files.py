@@ -35,6 +35,8 @@ _DECODERS = "JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM", "AVIF", "GIF"
 
 # Pillow's own limit is below a phone's largest photographs. It refuses at twice this.
 Image.MAX_IMAGE_PIXELS = IMAGE_PIXELS
+# Ultralytics swaps in its own, which meets a broken file by installing a package.
+_open_image = Image.open
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class ImageFile:
     @contextmanager
     def opened(self) -> Iterator[Decoder]:
         faults = blaming(self.path, SyntaxError, Image.DecompressionBombError)
-        with faults, Image.open(self.path, formats=_DECODERS) as image:
+        with faults, _open_image(self.path, formats=_DECODERS) as image:
             if image.width * image.height > IMAGE_PIXELS:
                 raise ValueError(
                     f"it is {image.width} x {image.height}, over the limit of "

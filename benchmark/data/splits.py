@@ -31,7 +31,7 @@ class _Reader:
     def _hashes(self, dataset: Dataset) -> list[ImageHash]:
         """What `limit` cuts is not decoded, so only a copy of its very file is found."""
         used = self._limited(dataset).samples
-        hashes = dict(zip(used, image_hashes(used), strict=True))
+        hashes = dict(zip(used, image_hashes(used, self.sources.fixed_camera), strict=True))
         return [hashes.get(sample) or sample.picture.fingerprint for sample in dataset.samples]
 
 
@@ -54,7 +54,7 @@ class Splits(_Reader):
             raise UserError(
                 f"The test image {unseen.samples[test].id} ({unseen.name}) is the same photograph "
                 f"as {seen.samples[fitted].id} ({seen.name}), which is fitted on. "
-                "Remove one of them."
+                "Remove one of them. If they are two frames of one view, set data.fixed_camera."
             )
         return self._limited(self._parts[1] if self.sources.held_out else self._labelled(unseen))
 

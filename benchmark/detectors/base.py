@@ -50,6 +50,7 @@ class Model(nn.Module):
 
     classes: tuple[str, ...]
     identity: str = ""
+    depends_on: str = ""  # More for the store's keys, such as a library's version.
     half_precision: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -86,6 +87,8 @@ class Learner(Model, ABC):
 
 
 class Detector(Model, ABC):
+    inconsistency: str = ""  # Why one image can get different results, if a probe found so.
+
     @abstractmethod
     def detect(self, images: Tensor, scoring: Scoring) -> list[Detections]:
         """The final boxes of each image."""

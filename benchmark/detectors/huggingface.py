@@ -31,6 +31,7 @@ class HuggingFace(Differentiable):
         size = [processor.size.get(side) for side in ("height", "width")]
         self._size = size if all(size) else None
         self.identity = digest(model.config.model_type, self._scaling, self._size)
+        self.depends_on = digest(model.config.to_json_string())
 
     def candidates(self, images: Tensor) -> Candidates:
         pixels = interpolate(images, self._size, mode="bilinear") if self._size else images

@@ -53,7 +53,7 @@ def add_seen(model: nn.Module, datasets: Iterable[Dataset]) -> None:
     set_seen(model, [*seen_by(model), *map(Seen.of, datasets)])
 
 
-def refuse_seen(model: nn.Module, i1: Dataset) -> None:
+def refuse_seen(model: nn.Module, i1: Dataset, exact: bool = False) -> None:
     """Raise if any part of a detector, or of its defense, was trained on an image of `i1`."""
     for seen in seen_by(model):
         if not seen.images and _is_named_by(seen, i1):
@@ -62,7 +62,7 @@ def refuse_seen(model: nn.Module, i1: Dataset) -> None:
                 f"{seen.name}. {_CURE}"
             )
         images = seen.images or _shipped().get(seen.name, ())
-        if found := images and twins(image_hashes(i1.samples), images):
+        if found := images and twins(image_hashes(i1.samples, exact), images):
             raise UserError(
                 f"The test set {i1.name} is not unseen: these weights were trained on "
                 f"{len(found)} of its images, such as {i1.samples[min(found)].id}, as part of "

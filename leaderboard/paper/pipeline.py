@@ -139,6 +139,6 @@ def _draw_pictures(
     if photos:
         unseen, patches = bench.splits.i1, source.patches("P1")
         clean, attacked = bench.evaluate(adyolo, unseen), bench.evaluate(adyolo, unseen, patches)
-        sheet = draw_sheet(unseen, clean, attacked, patches, bench.context)
+        sheet = draw_sheet(unseen, clean, attacked, patches, bench.testing)
         sheet.suptitle("Ad-YOLO on I1-P1")
         sheet.savefig(folder / "sheet.png")

@@ -1,6 +1,4 @@
-import gc
 from dataclasses import replace
-from types import FunctionType, ModuleType
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ from benchmark.data.scenes import Scene, drawn_scenes
 from benchmark.data.splits import Splits
 from benchmark.errors import MissingDataError, UserError
 from benchmark.suite import Data
-from tests.helpers import write_pascal
+from tests.helpers import reachable, write_pascal
 
 
 def ids(dataset):
@@ -48,6 +46,7 @@ def test_a_photograph_that_was_saved_again_is_refused_with_both_names(tmp_path):
     png.unlink()
     with pytest.raises(UserError, match=r"copy \(unseen\) .* street-001 \(seen\)"):
         Splits(Data(i0=str(seen), i1=str(unseen)), tmp_path).check()
+    Splits(Data(i0=str(seen), i1=str(unseen), fixed_camera=True), tmp_path).check()
     with pytest.raises(UserError, match=r"street-001 \(seen\)"):
         Splits(Data(i0="drawn:fit", i1=str(unseen), training=[str(seen)]), tmp_path).training()
 
@@ -61,17 +60,6 @@ def test_the_check_decodes_only_what_a_limit_keeps_and_draws_nothing(tmp_path, m
     splits.check()
     splits.training()
     assert opened == [splits.i1.samples[0].picture]
-
-
-def reachable(start):
-    found, queue = {}, [start]
-    while queue:
-        item = queue.pop()
-        if id(item) not in found and not isinstance(item, type | ModuleType):
-            found[id(item)] = item
-            code = isinstance(item, FunctionType)  # Its globals lead to the whole process.
-            queue += [item.__closure__, item.__defaults__] if code else gc.get_referents(item)
-    return found
 
 
 @pytest.mark.parametrize("held_out", [False, True])

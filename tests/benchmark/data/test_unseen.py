@@ -17,11 +17,12 @@ from benchmark.data.inspection import inspected
 from benchmark.data.scenes import drawn_scenes
 from benchmark.data.sources import open_source
 from benchmark.detectors.seen import add_seen, refuse_seen
-from benchmark.detectors.weights import Card, load_weights, read_card, save_weights
+from benchmark.detectors.weights import Card, load_weights, load_yolov2, read_card, save_weights
 from benchmark.errors import UserError
+from benchmark.settings import Stage, Training
 from defenses.sac import SAC
 from defenses.sac.segmenter import Segmenter
-from tests.helpers import Plain, people
+from tests.helpers import Plain, people, write_pascal
 
 STREET, PARK, SQUARE = (sample.open() for sample in drawn_scenes("view", 3).samples)
 
@@ -133,3 +134,32 @@ def test_shipped_weights_refuse_a_copy_of_their_training_data(m0, data_root, sav
         larger = saved(ImageOps.scale(source.samples[7].open(), 1.7), "renamed.bmp")
         with pytest.raises(UserError, match=r"such as renamed\.bmp"):
             refuse_seen(model, folder(held_out.samples[0], larger))
+
+
+CLEAN = ("run", "--suite", "mine.toml", "--attack", "clean", "--limit", 1)
+
+
+def test_trained_weights_refuse_their_own_data_and_that_of_their_start(m0, make_context, tmp_path):
+    own, other = drawn_scenes("own", 2), drawn_scenes("other", 2)
+    trained = make_context(own).train(m0, Training(stages=[Stage(size=64, steps=1)], batch=2))
+    card = Card(body=trained.body, classes=trained.classes, recipe=dict(trained.recipe))
+    save_weights(trained, tmp_path / "mine", card)
+    loaded = load_yolov2(tmp_path / "mine")
+    refuse_seen(m0, own)
+    refuse_seen(loaded, other)
+    for seen in (own.pick(1, "any"), drawn_scenes("voc:2007-trainval", 1)):
+        with pytest.raises(UserError, match="is not unseen"):
+            refuse_seen(loaded, seen)
+
+
+def test_a_run_refuses_what_shipped_weights_trained_on(patchbench, data_root, tmp_path):
+    write_pascal(tmp_path / "copy", open_source("inria:train", data_root).parts()[0].samples[:1])
+    (tmp_path / "mine.toml").write_text('extends = "sample"\ndata.i1 = "copy"')
+    assert "is not unseen" in patchbench(*CLEAN, "--defense", "none", fails=True).stderr
+    cfg, weights, names = (
+        data_root / "darknet" / name
+        for name in ("yolo-fastest-1.1.cfg", "yolo-fastest-1.1.weights", "coco.names")
+    )
+    other = (*CLEAN, "--detector", f"darknet:cfg={cfg},weights={weights},names={names}")
+    patchbench(*other, "--defense", "none")
+    assert "is not unseen" in patchbench(*other, "--defense", "sac", fails=True).output
