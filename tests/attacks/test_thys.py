@@ -1,15 +1,23 @@
+from dataclasses import dataclass
+
 import pytest
 import torch
+from PIL import Image
 
 from attacks.fixed import Noise
-from attacks.inria_patch import InriaPatch
 from attacks.thys import OBJECTIVES, Whitebox
+from benchmark.boxes import Detections
 from benchmark.contracts import Victim
+from benchmark.data.dataset import Dataset, Sample
 from benchmark.data.scenes import drawn_scenes
+from benchmark.detectors.base import Detector
 from benchmark.detectors.candidates import Candidates
 from benchmark.evaluation import evaluate
 from benchmark.losses import Targets
 from benchmark.selection import strongest
+from tests.helpers import people
+
+PERSON = (8, 2, 56, 62)
 
 
 @pytest.mark.parametrize(("name", "value"), [("obj", 0.7), ("cls", 0.85), ("product", 0.36)])
@@ -22,7 +30,12 @@ def test_each_objective_is_the_mean_of_each_images_highest_score(name, value):
 
 
 def test_a_fitted_patch_hides_unseen_people_and_noise_does_not(m0, make_context):
-    context = make_context(drawn_scenes("drawn:fit", 12), fitting={"steps": 200, "batch": 2})
+    context = make_context(
+        drawn_scenes("drawn:fit", 12),
+        fitting={"steps": 70, "resolution": 16},
+        scoring={"image_size": 160},
+        threat={"scale": 0.4},
+    )
     unseen = drawn_scenes("drawn:test", 24)
     noise, fitted = (
         evaluate(
@@ -39,8 +52,38 @@ def test_a_fitted_patch_hides_unseen_people_and_noise_does_not(m0, make_context)
     assert fitted < noise / 2
 
 
-def test_the_snapshot_that_leaves_the_lowest_ap_is_chosen(m0, make_context):
-    context = make_context()
-    fitted = InriaPatch(m0, context).patches("P1", [0])[-1]
-    flat = [torch.full_like(fitted, level) for level in (0.2, 0.8)]
-    assert strongest([flat[0], fitted, flat[1]], m0, context) is fitted
+@dataclass(frozen=True)
+class Wall:
+    fingerprint: str
+
+    def open(self):
+        return Image.new("RGB", (64, 64), self.fingerprint)
+
+
+class Contrast(Detector):
+    """Finds the person only if their patch stands out from the wall, or only if it does not."""
+
+    classes = ("person",)
+
+    def __init__(self, stands_out):
+        super().__init__()
+        self.stands_out, self.identity = stands_out, str(stands_out)
+
+    def detect(self, images, scoring):
+        seen = [bool(image.max() - image.min() > 0.3) == self.stands_out for image in images]
+        return [Detections.of([(PERSON, 0.9, "person")] * found) for found in seen]
+
+
+def test_the_snapshot_that_leaves_the_lowest_ap_is_chosen(make_context):
+    """The same snapshots have a different winner on other images, and against another detector."""
+    dark, middle, light = snapshots = [torch.full((3, 4, 4), level) for level in (0.0, 0.5, 1.0)]
+    black, grey, white = (
+        Dataset(colour, "test", [Sample(colour, Wall(colour), 64, 64, people(PERSON))])
+        for colour in ("black", "grey", "white")
+    )
+    context = make_context(black, scoring={"image_size": 64})
+    assert strongest(snapshots, Contrast(True), context) is dark
+    assert strongest(snapshots, Contrast(True), context, among=grey) is middle
+    assert strongest(snapshots, Contrast(True), context, among=white) is light
+    for detector, winner in ((Contrast(True), dark), (Contrast(False), light)):
+        assert strongest([dark, light], detector, context) is winner

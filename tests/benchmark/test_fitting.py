@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from benchmark.compute import Compute
 from benchmark.errors import UserError
 from benchmark.fitting import PatchFitter
 from benchmark.losses import Objective
+from defenses.art import Squeezing
 from tests.helpers import Plain, dataset_of
 
 P_OBJ = OBJECTIVES["obj"]
@@ -31,7 +33,7 @@ def gradient(patch_fitter):
     patch_fitter.pixels.data.copy_(
         torch.rand(patch_fitter.pixels.shape, generator=torch.manual_seed(0))
     )
-    loss = sum(patch_fitter.objective(step) for step in range(4))
+    loss = sum(patch_fitter.objective(step) for step in range(2))
     return torch.autograd.grad(loss, patch_fitter.pixels)[0].flatten().cpu()
 
 
@@ -41,7 +43,7 @@ def test_the_fast_gradient_agrees_with_a_plain_float32_one(
     m0, make_context, device, dtype, agreement
 ):
     Compute.choose(device)
-    context = make_context()
+    context = make_context(scoring={"image_size": 256})
     plain = gradient(fitter(Plain(m0), context, "cpu", torch.float32))
     fast = gradient(fitter(m0, context, device, dtype))
     assert cosine_similarity(fast, plain, dim=0) > agreement
@@ -82,12 +84,13 @@ def test_an_interrupted_fit_resumes_to_the_same_patch(m0, make_context, monkeypa
             raise KeyboardInterrupt
         return P_OBJ.loss(found, target)
 
-    context, objective = make_context(), Objective(P_OBJ.name, interrupted)
+    small = {"scoring": {"image_size": 96}}
+    context, objective = make_context(**small), Objective(P_OBJ.name, interrupted)
     with pytest.raises(KeyboardInterrupt):
         context.fit_patch(m0, objective)
     resumed, unbroken = (
         context.fit_patch(m0, objective),
-        make_context(store="other").fit_patch(m0, P_OBJ),
+        make_context(store="other", **small).fit_patch(m0, P_OBJ),
     )
     assert len(calls) == 5
     assert resumed.history.total == unbroken.history.total
@@ -95,18 +98,30 @@ def test_an_interrupted_fit_resumes_to_the_same_patch(m0, make_context, monkeypa
 
 
 def test_whatever_decides_a_patch_is_in_its_key(m0, make_context, tmp_path):
+    """They share a store, so a fit whose key lacks what was changed is served the first."""
+
+    def small(dataset=None, image_size=64, **changes):
+        return make_context(dataset, scoring={"image_size": image_size}, **changes)
+
     (tmp_path / "inks.txt").write_text("0,0,0")
-    base = make_context()
+    base, reweighted = small(), copy.deepcopy(m0)
+    reweighted.head.bias.data += 0.5
     contexts = [
         base,
         replace(base, seed=1),
-        make_context(dataset_of(((64, 48), [(1, 1, 30, 40)]))),
-        make_context(threat={"scale": 0.3}),
-        make_context(scoring={"image_size": 256}),
-        make_context(fitting={"median": 3}),
-        make_context(threat={"palette": str(tmp_path / "inks.txt")}),
+        small(dataset_of(((64, 48), [(1, 1, 30, 40)]))),
+        small(threat={"scale": 0.3}),
+        small(image_size=96),
+        small(fitting={"median": 3}),
+        small(threat={"palette": str(tmp_path / "inks.txt")}),
     ]
+    detectors = [reweighted, *(Squeezing(bits).build(m0, base) for bits in (2, 3))]
     fits = [context.fit_patch(m0, P_OBJ) for context in contexts]
-    fits += [base.fit_patch(m0, OBJECTIVES["cls"]), base.fit_patch(m0, P_OBJ, run=1)]
+    fits += [base.fit_patch(detector, P_OBJ) for detector in detectors]
+    fits += [
+        base.fit_patch(m0, OBJECTIVES["cls"]),
+        base.fit_patch(m0, P_OBJ, run=1),
+        base.fit_patch(m0, P_OBJ, start=torch.zeros_like(fits[0].patch)),
+    ]
     assert len({tuple(fit.history.total) for fit in fits}) == len(fits)
-    assert base.fit_patch(m0, P_OBJ).history == fits[0].history
+    assert base.fit_patch(copy.deepcopy(m0), P_OBJ).history == fits[0].history

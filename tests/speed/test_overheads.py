@@ -1,6 +1,10 @@
-"""Scoring and training, against the bare network passes that they cannot avoid."""
+"""Scoring and training, against the bare network passes that they cannot avoid.
+
+A ratio means something only if both sides do the same work, so that is what is asserted.
+"""
 
 import copy
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -60,8 +64,18 @@ def test_training(side_by_side, report, m0, photographs, tmp_path, size):
     model.freeze_early()
     images = torch.rand(recipe.batch, size, size, 3, device=compute.device).permute(0, 3, 1, 2)
 
+    folders = (tmp_path / str(number) for number in itertools.count())  # So that none resumes.
+    learners, our_passes, bare_passes = [], [], []
+
+    def note_passes(network, shapes):
+        network.early.register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
+
+    note_passes(model, bare_passes)
+
     def ours():
-        assert train(copy.deepcopy(m0), data, recipe, 0, compute, tmp_path) > 0
+        learners.append(learner := copy.deepcopy(m0))
+        note_passes(learner, our_passes)
+        train(learner, data, recipe, 0, compute, next(folders))
 
     def bare():
         for _ in range(recipe.steps):
@@ -71,6 +85,11 @@ def test_training(side_by_side, report, m0, photographs, tmp_path, size):
             output.float().mean().backward()
 
     our_time, bare_time = side_by_side(ours, bare)
+    assert our_passes == bare_passes
+    for learner in learners:
+        pairs = zip(learner.cpu().parameters(), m0.parameters(), strict=True)
+        learnt = [not after.equal(before) for after, before in pairs]
+        assert learnt == [weight.grad is not None for weight in model.parameters()]
     seen = recipe.steps * recipe.batch
     report(
         f"Training at {size} px",
@@ -87,11 +106,16 @@ def test_objectseeker(side_by_side, report, m0, make_context, photographs):
     samples = max(by_shape(photographs.samples, 416), key=len)[:BATCH]
     images = stack(context.frames.load_all(samples, 416), context.compute.device)
 
+    found = {}
+
     def detect(splicing):
         with torch.set_grad_enabled(not splicing):  # Nothing needs a gradient, so none is kept.
-            assert len(seeker.detect(images, context.suite.scoring)) == BATCH
+            found[splicing] = seeker.detect(images, context.suite.scoring)
 
     spliced, whole = side_by_side(lambda: detect(True), lambda: detect(False), rounds=5)
+    for ours, true in zip(found[True], found[False], strict=True):
+        assert len(true.boxes)
+        assert ours.boxes == pytest.approx(true.boxes, abs=0.01)
     report(
         "ObjectSeeker, for an image",
         f"{1000 * spliced / BATCH:.0f} ms",

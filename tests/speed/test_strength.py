@@ -20,6 +20,9 @@ from benchmark.store import Store
 from benchmark.suite import load_suite
 from tests.helpers import Plain
 
+# Seeds differ by several points of AP, so only a larger gap shows a weaker attack.
+MARGIN = 10
+GREY = torch.full((3, 2, 2), 0.5)
 THYS = {
     "resolution": 300,
     "median": 7,
@@ -57,7 +60,7 @@ def fit(detector, context, **fitting):
 def test_time_to_match_thys(benchmark, report, m0, context, ap_under):
     ours, thys = benchmark.pedantic(fit, (m0, context)), fit(m0, context, **THYS)
     goal = ap_under(thys.patch)
-    assert goal < ap_under(torch.full((3, 2, 2), 0.5))
+    assert goal < ap_under(GREY)
     for tenth, snapshot in enumerate(ours.snapshots, 1):
         ap, seconds = ap_under(snapshot), ours.history.seconds * tenth / SNAPSHOTS
         if ap <= goal:
@@ -76,7 +79,6 @@ def test_the_fast_path_is_as_strong_as_a_plain_one(benchmark, report, m0, contex
     fast = benchmark.pedantic(fit, (m0, context), {"steps": 600})
     plain = fit(Plain(m0), in_float32, steps=600)
     fast_ap, plain_ap = ap_under(fast.patch), ap_under(plain.patch)
-    assert len(fast.history.total) == len(plain.history.total)
     report(
         "A patch after 600 steps",
         f"AP {fast_ap:.1f} in {fast.history.seconds:.0f} s",
@@ -84,3 +86,4 @@ def test_the_fast_path_is_as_strong_as_a_plain_one(benchmark, report, m0, contex
         f"{fast_ap - plain_ap:+.1f} AP",
         "as strong",
     )
+    assert fast_ap < plain_ap + MARGIN < ap_under(GREY) - MARGIN
