@@ -1,3 +1,4 @@
+import copy
 import os
 from functools import cache
 from pathlib import Path
@@ -6,15 +7,18 @@ import pytest
 import torch
 from click.testing import CliRunner
 from hypothesis import settings
+from matplotlib.figure import Figure
+from torchvision.models import resnet18
 
 import cli
 from attacks.inria_patch import read_manifest
-from benchmark import workbench
+from benchmark import metrics, suite, workbench
 from benchmark.cells import describe_protocol
 from benchmark.compute import Compute
 from benchmark.context import Context
 from benchmark.data import sources
 from benchmark.data.scenes import drawn_scenes
+from benchmark.detectors import networks
 from benchmark.detectors.weights import load_yolov2, read_card
 from benchmark.records import read_record
 from benchmark.store import Store
@@ -28,11 +32,20 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 drawn_once = cache(drawn_scenes)
+pictures = {}
+
+LONGEST_FILES = ("test_failures.py", "test_plugins.py", "test_paper.py", "test_released.py")
+CHEAP_SAMPLE = """
+extends = "inria"
+data = { i0 = "drawn:fit", i1 = "drawn:test", training = [] }
+scoring.image_size = 128
+fitting = { steps = 500, batch = 2 }
+"""
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file starts first, so that no worker is left to finish it alone."""
-    items.sort(key=lambda item: item.path.name != "test_failures.py")
+    """The longest files start first, so that no worker is left to finish one alone."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 @pytest.fixture(autouse=True)
@@ -57,9 +70,9 @@ def m0():
 def make_context(tmp_path):
     def make(dataset=None, store="store", **changes):
         dataset = dataset or drawn_scenes("drawn:fit", 8)
-        suite = load_suite("sample").changed({"fitting": {"steps": 4, "batch": 2}}).changed(changes)
+        brief = load_suite("sample").changed({"fitting": {"steps": 4, "batch": 2}}).changed(changes)
         return Context(
-            suite, dataset, lambda: [dataset], Store(tmp_path / store), Compute.choose("cpu"), 0
+            brief, dataset, lambda: [dataset], Store(tmp_path / store), Compute.choose("cpu"), 0
         )
 
     return make
@@ -82,6 +95,45 @@ def patchbench(tmp_path, monkeypatch):
         return result
 
     return invoke
+
+
+@pytest.fixture
+def thrifty(monkeypatch):
+    """Runs skip the fixed costs that few tests look at. No AP, id or fingerprint changes."""
+    draw = Figure.savefig
+
+    def draw_once(figure, file, **how):
+        """Each kind of picture is rendered for the first cell, and copied for the rest."""
+        if not isinstance(file, Path) or file.suffix != ".png":
+            return draw(figure, file, **how)
+        if (kind := (file.name, len(figure.axes))) not in pictures:
+            draw(figure, file, **how)
+            pictures[kind] = file.read_bytes()
+        return file.write_bytes(pictures[kind])
+
+    monkeypatch.setattr(Figure, "savefig", draw_once)
+    monkeypatch.setattr(metrics, "RESAMPLES", 50)
+    monkeypatch.setattr(networks, "resnet18", lambda: copy.deepcopy(resnet_once()))
+    for module in (workbench, pipeline):
+        monkeypatch.setattr(module, "detection_seconds", lambda timed, *_: [0.02] * len(timed))
+
+
+@cache
+def resnet_once():
+    """Drawing its random weights is most of the time that loading a model takes."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        resnet = resnet18()
+    del resnet.layer4, resnet.fc
+    return resnet
+
+
+@pytest.fixture
+def cheap(thrifty, tmp_path_factory, monkeypatch):
+    """As `thrifty`, and in this process `sample` is at 128 px. The shipped models still serve."""
+    file, built_in = tmp_path_factory.mktemp("suite") / "sample.toml", suite._built_in
+    file.write_text(CHEAP_SAMPLE)
+    monkeypatch.setattr(suite, "_built_in", lambda n: file if n == "sample" else built_in(n))
 
 
 @pytest.fixture

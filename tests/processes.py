@@ -6,8 +6,12 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 
+import torch
+from click.testing import CliRunner
+
+import cli
 from tests.helpers import ROOT
 
 # The long name keeps Ray from turning 127.0.0.1 into the machine's outward address.
@@ -44,22 +48,36 @@ def start(folder, *arguments, eager=False):
 def figures(process):
     output, log = process.communicate(timeout=300)
     assert process.returncode == 0, log
-    fields = (
-        "defense",
-        "attack",
-        "split",
-        "ap",
-        "clean_ap",
-        "defense_fingerprint",
-        "patch_fingerprint",
-    )
+    return _figures(output)
+
+
+def figures_here(folder, *arguments):
+    """The same from this process, which has already paid for its imports."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with chdir(folder):
+            result = CliRunner().invoke(cli.main, arguments, catch_exceptions=False)
+    finally:
+        torch.set_num_threads(threads)
+    assert result.exit_code == 0, result.output
+    return _figures(result.stdout)
+
+
+def _figures(output):
+    cell = "defense", "attack", "split"
+    fields = *cell, "ap", "clean_ap", "defense_fingerprint", "patch_fingerprint"
     return [[row[field] for field in fields] for row in json.loads(output)]
+
+
+def wait_for_first_step(process):
+    while (line := process.stderr.readline()) and not line.startswith("["):
+        pass
 
 
 def kill_after(process, seconds, number):
     """Count from the first step, so that no kill is spent on start-up. False if it had ended."""
-    while (line := process.stderr.readline()) and not line.startswith("["):
-        pass
+    wait_for_first_step(process)
     time.sleep(seconds)
     running = process.poll() is None
     process.send_signal(signal.SIGINT if number % 3 == 2 else signal.SIGKILL)

@@ -10,6 +10,7 @@ from tests.helpers import ROOT
 RUN = ("run", "--defense", "none", "--limit", 2, "--attack")
 
 
+@pytest.mark.usefixtures("cheap")
 def test_the_main_job_ends_in_a_leaderboard(patchbench):
     printed = patchbench(
         "run", "--defense", "adyolo", "--attack", "whitebox", "--steps", 2, "--limit", 2

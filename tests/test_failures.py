@@ -7,7 +7,15 @@ import random
 
 import pytest
 
-from tests.processes import SMALL_SUITE, figures, kill_after, start, two_nodes
+from tests.processes import (
+    SMALL_SUITE,
+    figures,
+    figures_here,
+    kill_after,
+    start,
+    two_nodes,
+    wait_for_first_step,
+)
 
 GRID = (
     "run",
@@ -54,9 +62,11 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unbroken(folder):
     """Two processes share a store, and must agree."""
-    one, other = map(figures, [start(folder, *GRID, "--cache", "unbroken") for _ in range(2)])
-    assert one == other
-    return one
+    command = (*GRID, "--cache", "unbroken")
+    wait_for_first_step(other := start(folder, *command))
+    here = figures_here(folder, *command)
+    assert figures(other) == here
+    return here
 
 
 def test_a_cluster_gives_the_same_figures_though_a_worker_is_killed(folder, unbroken):
@@ -76,7 +86,7 @@ def test_kills_at_random_moments_change_nothing(folder, unbroken):
     assert sum(
         [kill_after(start(folder, *command, eager=True), rng.uniform(0.3, 2), n) for n in (1, 2)]
     )
-    assert figures(start(folder, *command)) == unbroken
+    assert figures_here(folder, *command) == unbroken
 
 
 def test_a_node_that_cannot_see_the_store_is_named_before_any_work(tmp_path):
@@ -88,6 +98,7 @@ def test_a_node_that_cannot_see_the_store_is_named_before_any_work(tmp_path):
     assert "locks" in _check(_Order(job, {}, tmp_path, tmp_path, 1), {})
 
 
+@pytest.mark.usefixtures("cheap")
 def test_a_full_disk_is_named_and_loses_nothing(patchbench, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

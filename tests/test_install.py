@@ -27,6 +27,7 @@ def test_the_wheel_holds_all_that_a_stranger_needs(tmp_path):
         (work / name / "__init__.py").write_text("")
     (work / "defenses" / "tools.py").write_text("LEVEL = 0.9")
     (work / "defenses" / "dim.py").write_text(PLUGIN)
+    (work / "small.toml").write_text('extends = "sample"\nscoring.image_size = 96')
 
     def patchbench(*arguments):
         environment = os.environ | {"PYTHONPATH": str(site), "PATCHBENCH_CACHE": "cache"}
@@ -35,8 +36,7 @@ def test_the_wheel_holds_all_that_a_stranger_needs(tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    patchbench(
-        "run", "--defense", "dim+sac+adyolo", "--attack", "whitebox", "--limit=1", "--steps=1"
-    )
+    cell = "--defense", "dim+sac+adyolo", "--attack", "whitebox"
+    patchbench("run", *cell, "--suite", "small.toml", "--limit=1", "--steps=1")
     page = patchbench("leaderboard", "results", "--published", "--format", "html")
     assert all(text in page for text in ("dim+sac+adyolo", "inria:test", "adaptive: "))

@@ -32,7 +32,7 @@ defense_training = { batch = 2, rate = 1e-6, stages = [{ size = 64, steps = 1 }]
 
 
 @pytest.fixture(autouse=True)
-def users_folder(patchbench, tmp_path, monkeypatch):
+def users_folder(patchbench, thrifty, tmp_path, monkeypatch):
     shutil.copytree(STORED / "plugins", tmp_path, dirs_exist_ok=True)
     (tmp_path / "small.toml").write_text(SMALL)
     monkeypatch.setenv("PATCHBENCH_CACHE", str(tmp_path / "cache"))

@@ -47,6 +47,7 @@ def test_the_search_lowers_scores_with_no_gradient(m0, make_context):
     assert searched < 0.9 * grey
 
 
+@pytest.mark.usefixtures("cheap")
 def test_a_random_defense_shows_its_spread_and_a_decoy_its_rate(patchbench, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import torch\ndef noisy(images):\n    return (images + 0.4 * "

@@ -9,7 +9,7 @@ NOISE = torch.from_numpy(stream(0).random((3, 16, 16))).float()
 
 
 def test_batch_size_and_storage_change_nothing(m0, make_context, tmp_path):
-    context = make_context()
+    context = make_context(scoring={"image_size": 160})
     evaluate(m0, context.i0, [NOISE], context, batch=1).save(tmp_path / "found.json")
     one, many = (
         Evaluation.load(tmp_path / "found.json"),
@@ -22,7 +22,7 @@ def test_batch_size_and_storage_change_nothing(m0, make_context, tmp_path):
 
 
 def test_attacking_leaves_the_detector_and_the_images_alone(m0, make_context):
-    context = make_context()
+    context = make_context(scoring={"image_size": 160})
 
     def state():
         found = evaluate(m0, context.i0, [], context).detections

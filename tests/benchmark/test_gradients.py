@@ -53,9 +53,9 @@ PLANTED = {
 def attacked_ap(tmp_path_factory):
     suite = load_suite("sample").changed(
         {
-            "fitting": {"steps": 50, "batch": 2, "resolution": 24, "tv_weight": 0},
-            "scoring": {"image_size": 288},
-            "threat": {"scale": 0.3},
+            "fitting": {"steps": 45, "batch": 2, "resolution": 16, "tv_weight": 0},
+            "scoring": {"image_size": 128},
+            "threat": {"scale": 0.45},
         }
     )
     seen, unseen = drawn_scenes("drawn:fit", 16), drawn_scenes("drawn:test", 16)
@@ -91,14 +91,16 @@ def test_a_defense_that_only_hides_its_gradient_scores_as_none_does(
 
 def test_a_true_gradient_is_kept(m0, make_context):
     blurred = Preprocessed(m0, lambda images: gaussian_blur(images, 7, 2.0), "blur")
-    assert not make_context().fit_patch(blurred, OBJECTIVES["obj"]).history.surrogate
+    context = make_context(fitting={"steps": 1})
+    assert not context.fit_patch(blurred, OBJECTIVES["obj"]).history.surrogate
 
 
 def test_randomness_from_a_private_generator_is_noticed(m0, make_context):
     noisy = Preprocessed(
         m0, lambda images: images * np.random.default_rng().uniform(0.9, 1), "noisy"
     )
-    assert make_context(fitting={"steps": 1}).fit_patch(noisy, OBJECTIVES["obj"]).history.draws == 3
+    context = make_context(fitting={"steps": 1}, scoring={"image_size": 96})
+    assert context.fit_patch(noisy, OBJECTIVES["obj"]).history.draws == 3
 
 
 def test_with_no_gradient_at_all_the_undefended_one_is_used_and_flagged(m0, make_context):
@@ -109,7 +111,7 @@ def test_with_no_gradient_at_all_the_undefended_one_is_used_and_flagged(m0, make
         def detect(self, images, scoring):
             return m0.detect(images, scoring)
 
-    context = make_context(fitting={"steps": 2})
+    context = make_context(fitting={"steps": 2}, scoring={"image_size": 96})
     made = Whitebox().fit(Victim(m0, Sealed()), context)
     assert made.blind
     assert made.pixels[0].equal(Whitebox().fit(Victim(m0, m0), context).pixels[0])

@@ -15,6 +15,7 @@ from benchmark.data.scenes import drawn_scenes
 POINTS_PER_CM = 72 / 2.54
 
 
+@pytest.mark.usefixtures("cheap")
 def test_an_exported_dataset_scores_as_it_did_in_the_run(patchbench, tmp_path):
     patchbench("data", "export", "--attack", "p1", "--limit", 6, "--out", "patched")
     labels = COCO(tmp_path / "patched" / "annotations.json")

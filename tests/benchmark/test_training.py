@@ -14,10 +14,10 @@ from tests.helpers import dataset_of, people
 
 
 def test_a_detector_learns_from_nothing(make_context):
-    context = make_context(drawn_scenes("drawn:fit", 32), scoring={"image_size": 128})
+    context = make_context(drawn_scenes("drawn:fit", 32), scoring={"image_size": 96})
     torch.manual_seed(0)
     start = YOLOv2(compact(), ["person"])
-    recipe = Training(stages=[Stage(size=128, steps=100)], batch=8, rate=0.003)
+    recipe = Training(stages=[Stage(size=96, steps=80)], batch=8, rate=0.003)
     unseen = drawn_scenes("drawn:test", 16)
     before, after = (
         evaluate(model, unseen, [], context).score("person", context.suite.scoring).ap

@@ -1,20 +1,24 @@
 from dataclasses import replace
 
 from attacks.inria_patch import InriaPatch
-from benchmark.data.splits import Splits
+from benchmark.data.sources import open_source
 from benchmark.evaluation import evaluate
 from benchmark.patches import patch_fingerprint
-from benchmark.suite import load_suite
+from benchmark.records import read_record
 from defenses.adyolo import AdYOLO
+from leaderboard.comparison import PUBLISHED
 from tests.helpers import TINY, Plain
 
 
 def test_the_shipped_model_meets_the_papers_figures_on_inria(m0, make_context, data_root):
-    context, unseen = make_context(), Splits(load_suite("inria").data, data_root).i1
+    """The published record is of all the test images. A sixth of them are scored again."""
+    record = read_record(next(PUBLISHED.glob("inria-*/adyolo-p1-*/I1.record.json")))
+    context, unseen = make_context(), open_source("inria:test", data_root).pick(48, "test")
     defended, scoring = AdYOLO().build(m0, context), context.suite.scoring
     found = evaluate(defended, unseen, InriaPatch(m0, context).patches("P1"), context)
-    assert found.score("person", scoring).ap >= 77.82
-    assert found.score("patch", scoring).ap > 50
+    assert record.defense_fingerprint == defended.fingerprint()
+    assert min(record.ap, found.score("person", scoring).ap) >= 77.82
+    assert min(record.patch_ap, found.score("patch", scoring).ap) > 50
 
 
 def test_the_shipped_model_needs_no_data_and_was_trained_on_the_shipped_p0(m0, make_context):

@@ -111,7 +111,7 @@ def test_it_finds_people_that_the_patch_hid(m0, make_context, patch, data_root, 
     "defense", [Jpeg(), Smoothing(), Squeezing()], ids=["jpeg", "smoothing", "squeezing"]
 )
 def test_transforming_crops_gives_the_whole_images_gradient(m0, make_context, scenes, defense):
-    context, gradients = make_context(), []
+    context, gradients = make_context(scoring={"image_size": 224}), []
     local, whole = (defense.build(m0, context) for _ in range(2))
     whole.locality = None
     for detector in (local, whole):
@@ -126,4 +126,4 @@ def test_transforming_crops_gives_the_whole_images_gradient(m0, make_context, sc
         )
         gradients += torch.autograd.grad(fitter.objective(0), fitter.pixels)
     assert cosine_similarity(*(gradient.flatten() for gradient in gradients), dim=0) > 0.999
-    assert not local.view(scenes[1]).equal(scenes[1])
+    assert not local.view(image := scenes[1][:1]).equal(image)

@@ -1,5 +1,8 @@
+from functools import cache
+
 import pytest
 
+from benchmark.data import sources
 from benchmark.detectors.networks import BODIES, compact
 from benchmark.records import read_records
 from leaderboard.paper.claims import Findings
@@ -39,8 +42,10 @@ def test_verdicts_follow_the_figures(published, ap, verdict):
     assert [row[3] for row in rows if row[1].startswith("80.31")] == [verdict, verdict]
 
 
+@pytest.mark.usefixtures("thrifty")
 def test_the_paper_suite_runs_end_to_end_and_resumes(patchbench, tmp_path, data_root, monkeypatch):
     monkeypatch.setitem(BODIES, "darknet19", compact)  # A stand-in, to save minutes.
+    monkeypatch.setattr(sources, "read_path", cache(sources.read_path))
     (tmp_path / "small.toml").write_text(f'extends = "paper"{SMALL}')
     command = [
         "reproduce",
@@ -74,9 +79,10 @@ def test_the_paper_suite_runs_end_to_end_and_resumes(patchbench, tmp_path, data_
     assert not any(work in again for work in ("Training", "Fitting", "Scoring"))
 
 
+@pytest.mark.usefixtures("thrifty")
 def test_shipped_models_reproduce_without_the_training_data(patchbench, tmp_path):
     (tmp_path / "mine.toml").write_text(
-        'extends = "sample"\ndata.training = ["voc:2007-trainval"]\nscoring.image_size = 96'
+        'extends = "sample"\ndata.training = ["voc:2007-trainval"]\nscoring.image_size = 64'
     )
     result = patchbench(
         "reproduce", "--suite", "mine.toml", "--limit", 2, "--steps", 1, "--no-photos"
