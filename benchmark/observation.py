@@ -45,6 +45,7 @@ class Observation:
     def __init__(self, own: str) -> None:
         self.reads: dict[str, str | None] = {}
         self.libraries: dict[str, str] = {}
+        self.listener: Callable[[str], None] = lambda file: None  # Told when `reads` changes.
         self._own = own
         self._written: set[str] = set()
         _start_auditing()
@@ -62,10 +63,15 @@ class Observation:
         if to_write:
             self._written.add(file)
             self.reads.pop(file, None)
+            self.listener(file)
         elif file not in self.reads and file not in self._written:
             whole = os.path.abspath(file)
             if self.is_the_users(whole) and not whole.startswith(_SYSTEM):
-                self.reads[file] = content_digest(file)
+                self.read(file, content_digest(file))
+
+    def read(self, file: str, content: str | None) -> None:
+        self.reads[file] = content
+        self.listener(file)
 
     def imported(self, library: ModuleType) -> None:
         name, file = library.__name__, vars(library).get("__file__")

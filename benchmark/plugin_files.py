@@ -77,6 +77,7 @@ class Import:
         self.file, path, home = file, file.path, file.home
         if file.mirror and not path.exists():
             path, home = _under(file.mirror, path), _under(file.mirror, home)
+        self.folder = path.parent
         above = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
         self._folders = [] if file.module else [home, above, path.parent]
         self._package = _PRIVATE + digest(str(file.path))
@@ -117,7 +118,7 @@ class Import:
             self.file.sources[file] = Path(file).read_bytes()
         source = self.file.sources[file]
         code = compile(source, file, "exec", dont_inherit=True)
-        self.observation.reads[file] = source_digest(source)
+        self.observation.read(file, source_digest(source))
         vars(module)[OBSERVER] = self.observation
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
         self._modules[module.__name__] = module

@@ -16,6 +16,7 @@ from benchmark.detectors.preprocessed import Preprocessed
 from benchmark.errors import UserError
 from benchmark.gradient_attack import Descent
 from benchmark.hashing import digest
+from benchmark.late_reads import changed_late_reads
 from benchmark.losses import Objective
 from benchmark.plugin_forms import instantiate
 from benchmark.plugin_store import PluginStore
@@ -65,7 +66,7 @@ class _Plugin:
         self._registry, self.spec, self._spent = registry, spec, False
         with seeded("importing"):
             self._import = registry.source(spec).load()
-        self.observation = self._import.observation
+        self.observation, self.folder = self._import.observation, self._import.folder
         with self.running():
             self._member, target = registry.member(spec, self._import.module)
             self.made, options = instantiate(target, spec, registry.kind)
@@ -133,6 +134,8 @@ def _identified(
         detector = make(plugin)
         answers = probe.answers(detector)
         detector.identity += digest(probe.outputs(detector, answers), plugin.signature)
+        late = changed_late_reads(plugin.observation, plugin.folder, detector.fingerprint(), store)
+        detector.identity += digest(late)
         detector.depends_on = digest(plugin.observation.libraries)
 
         def remake() -> Detector:

@@ -76,6 +76,19 @@ def test_what_no_file_shows_is_seen_in_the_output(monkeypatch):
     ]  # fmt: skip
 
 
+def test_a_file_that_is_read_only_for_some_images_counts_too():
+    source = f"""{HERE}def f(x):
+        return x * float(np.load(HERE / 'weights/gain.npy')) if x.shape[2] != x.shape[3] else x"""
+    rows = []
+    for folder, gain in (("a", 1), ("a", 1), ("a", 0), ("b", 0)):
+        write({f"{folder}/mine.py": source})
+        save_gain(gain, folder)
+        rows += run(f"{folder}/mine.py")
+    assert [(row["cached"], row["ap"] > 0) for row in rows] == [
+        (False, True), (True, True), (False, False), (True, False),
+    ]  # fmt: skip
+
+
 def test_one_source_with_other_weights_or_helpers_gets_another_row(patchbench):
     source = f"""{HERE}def f(x):
         from helper import LEVEL
