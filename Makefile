@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 CLI := "$(CURDIR)/$(BIN)/python" "$(CURDIR)/cli.py"
+LINKED := build/linked/patchbench
 DEFENSES := all
 BRIEF := --attack whitebox:objective=person --steps 400
 FASTEST := darknet:cfg=darknet/yolo-fastest-1.1.cfg,weights=darknet/yolo-fastest-1.1.weights,names=darknet/coco.names
@@ -19,8 +20,11 @@ test: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	rm -rf $(LINKED) && mkdir -p $(LINKED)
+	ln -s "$(CURDIR)"/patchbench/[a-z]* "$(CURDIR)"/patchbench/__init__.py $(LINKED)
+	for folder in attacks benchmark defenses leaderboard; do ln -s "$(CURDIR)/$$folder" $(LINKED); done
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	cd $(LINKED)/.. && "$(CURDIR)/$(BIN)/lint-imports" "$(CURDIR)/pyproject.toml" --no-cache
 
 bench: $(READY)
 	$(BIN)/python -m pytest tests/speed --benchmark-quiet $(ARGS)

@@ -12,17 +12,24 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import resize
 
-from attacks.thys import Transfer
-from benchmark.context import Context
-from benchmark.contracts import Patches, Setup, Victim
-from benchmark.detectors.base import Detector
-from benchmark.detectors.candidates import Candidates
-from benchmark.gradient_attack import GradientAttack
-from benchmark.losses import Objective, Targets, covering, per_person_loss, presence, soft_maximum
-from benchmark.placement import PATCH_CLASS
-from benchmark.selection import SELECTION_IMAGES, strongest
-from benchmark.settings import Fitting
-from benchmark.steps import Cost, Step
+from patchbench.attacks.thys import Transfer
+from patchbench.benchmark.config.settings import Fitting
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Patches, Setup, Victim
+from patchbench.benchmark.methods.gradient_attack import GradientAttack
+from patchbench.benchmark.methods.selection import SELECTION_IMAGES, strongest
+from patchbench.benchmark.methods.steps import Cost, Step
+from patchbench.benchmark.optim.losses import (
+    Objective,
+    Targets,
+    covering,
+    per_person_loss,
+    presence,
+    soft_maximum,
+)
+from patchbench.benchmark.threat.placement import PATCH_CLASS
 
 VERSION = 1
 

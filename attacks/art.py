@@ -14,17 +14,17 @@ import torch
 from art.attacks import evasion
 from torch import Tensor
 
-from benchmark.art_bridge import ArtDetector, Labels, same_length
-from benchmark.checkpoint import Checkpoint
-from benchmark.context import Context
-from benchmark.contracts import Patches, Setup, Victim
-from benchmark.data.frames import by_shape, draw_batch, stack
-from benchmark.detectors.base import Detector
-from benchmark.gradient_attack import GradientAttack
-from benchmark.hashing import stream
-from benchmark.placement import corner_side
-from benchmark.randomness import seeded
-from benchmark.steps import Cost
+from patchbench.benchmark.core.hashing import stream
+from patchbench.benchmark.data.frames import by_shape, draw_batch, stack
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.randomness import seeded
+from patchbench.benchmark.methods.art_bridge import ArtDetector, Labels, same_length
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Patches, Setup, Victim
+from patchbench.benchmark.methods.gradient_attack import GradientAttack
+from patchbench.benchmark.methods.steps import Cost
+from patchbench.benchmark.optim.checkpoint import Checkpoint
+from patchbench.benchmark.threat.placement import corner_side
 
 VERSION = 1
 _LEVEL = 1 / 255  # ART's own steps assume pixels from 0 to 255.

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
-from benchmark.context import Context
-from benchmark.contracts import Attack, Patches, Victim
-from benchmark.hashing import stream
-from benchmark.patches import load_patch
+from patchbench.benchmark.core.hashing import stream
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Attack, Patches, Victim
+from patchbench.benchmark.threat.patches import load_patch
 
 
 class Clean(Attack):

@@ -14,20 +14,20 @@ import numpy as np
 from pydantic import BaseModel
 from torch import Tensor
 
-from attacks.thys import OBJECTIVES
-from benchmark.catalogue import SHIPPED
-from benchmark.context import Context
-from benchmark.contracts import Attack, Patches, Setup, Victim
-from benchmark.data.frames import Frame
-from benchmark.detectors.base import Detector, Trainable, trainable, why_untrainable
-from benchmark.detectors.weights import load_yolov2
-from benchmark.pasting import Paster
-from benchmark.patches import load_patch, patch_fingerprint, save_patch
-from benchmark.placement import draw_footprint
-from benchmark.printing import threat_key
-from benchmark.settings import Fitting, PatchSet, Threat, Training
-from benchmark.steps import Cost, Step
-from benchmark.store import write_atomically
+from patchbench.attacks.thys import OBJECTIVES
+from patchbench.benchmark import SHIPPED
+from patchbench.benchmark.config.settings import Fitting, PatchSet, Threat, Training
+from patchbench.benchmark.core.store import write_atomically
+from patchbench.benchmark.data.frames import Frame
+from patchbench.benchmark.detectors.base import Detector, Trainable, trainable, why_untrainable
+from patchbench.benchmark.detectors.weights import load_yolov2
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Attack, Patches, Setup, Victim
+from patchbench.benchmark.methods.steps import Cost, Step
+from patchbench.benchmark.threat.pasting import Paster
+from patchbench.benchmark.threat.patches import load_patch, patch_fingerprint, save_patch
+from patchbench.benchmark.threat.placement import draw_footprint
+from patchbench.benchmark.threat.printability import threat_key
 
 FOLDER = "inria-patch"
 _SHARE = 0.7

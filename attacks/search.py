@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmark.boxes import iou
-from benchmark.checkpoint import Checkpoint
-from benchmark.context import Context
-from benchmark.contracts import Attack, Patches, Setup, Victim
-from benchmark.data.dataset import Dataset
-from benchmark.detectors.base import Detector
-from benchmark.evaluation import detect_all
-from benchmark.hashing import stream
-from benchmark.steps import Cost
+from patchbench.benchmark.core.hashing import stream
+from patchbench.benchmark.data.boxes import iou
+from patchbench.benchmark.data.dataset import Dataset
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Attack, Patches, Setup, Victim
+from patchbench.benchmark.methods.evaluation import detect_all
+from patchbench.benchmark.methods.steps import Cost
+from patchbench.benchmark.optim.checkpoint import Checkpoint
 
 VERSION = 1
 _IMAGES = 8

@@ -9,13 +9,13 @@ from typing import Literal
 
 from torch import Tensor
 
-from benchmark.context import Context
-from benchmark.contracts import Patches, Setup, Victim
-from benchmark.detectors.base import Detector
-from benchmark.detectors.candidates import Candidates
-from benchmark.gradient_attack import Descent
-from benchmark.losses import Objective, Targets, per_person_loss
-from benchmark.steps import Cost, Step
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Patches, Setup, Victim
+from patchbench.benchmark.methods.gradient_attack import Descent
+from patchbench.benchmark.methods.steps import Cost, Step
+from patchbench.benchmark.optim.losses import Objective, Targets, per_person_loss
 
 
 def _objectness(found: Candidates, targets: Targets) -> Tensor:

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from attacks.inria_patch import InriaPatch, InriaPatchSteps
-from benchmark.context import Context
-from benchmark.contracts import Retraining, Setup
-from benchmark.detectors.base import Detector
-from benchmark.steps import Step
+from patchbench.attacks.inria_patch import InriaPatch, InriaPatchSteps
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Retraining, Setup
+from patchbench.benchmark.methods.steps import Step
 
 
 class AdversarialTraining(Retraining):

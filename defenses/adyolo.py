@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from attacks.inria_patch import InriaPatch, InriaPatchSteps, PastePatches
-from benchmark.catalogue import SHIPPED
-from benchmark.context import Context
-from benchmark.contracts import Retraining, Setup
-from benchmark.detectors.base import Detector
-from benchmark.detectors.weights import load_yolov2
-from benchmark.placement import PATCH_CLASS
-from benchmark.steps import Cost, Step
+from patchbench.attacks.inria_patch import InriaPatch, InriaPatchSteps, PastePatches
+from patchbench.benchmark import SHIPPED
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.weights import load_yolov2
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Retraining, Setup
+from patchbench.benchmark.methods.steps import Cost, Step
+from patchbench.benchmark.threat.placement import PATCH_CLASS
 
 
 class AdYOLO(Retraining):

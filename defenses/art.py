@@ -8,10 +8,10 @@ from art.defences.preprocessor import FeatureSqueezing, JpegCompression, Spatial
 from pydantic import Field
 from torch import Tensor
 
-from benchmark.context import Context
-from benchmark.contracts import Defense
-from benchmark.detectors.base import Detector
-from benchmark.detectors.preprocessed import Locality, Preprocessed
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.preprocessed import Locality, Preprocessed
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Defense
 
 
 class _ArtDefense(Defense):

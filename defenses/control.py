@@ -1,9 +1,9 @@
 """The extra training that Ad-YOLO gets, with no patches. It shows what that alone is worth."""
 
-from benchmark.context import Context
-from benchmark.contracts import Retraining, Setup
-from benchmark.detectors.base import Detector, trainable
-from benchmark.steps import Cost
+from patchbench.benchmark.detectors.base import Detector, trainable
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Retraining, Setup
+from patchbench.benchmark.methods.steps import Cost
 
 
 class Control(Retraining):

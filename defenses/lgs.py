@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, conv_transpose2d, pad
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
-from benchmark.context import Context
-from benchmark.contracts import Defense
-from benchmark.detectors.base import Detector
-from benchmark.detectors.preprocessed import Preprocessed, straight_through
-from benchmark.settings import Fraction
+from patchbench.benchmark.config.settings import Fraction
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.preprocessed import Preprocessed, straight_through
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Defense
 
 _SOFTNESS = 0.02  # Of the threshold's stand-in on the way back.
 _TINY = 1e-8

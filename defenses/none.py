@@ -1,8 +1,8 @@
 """The baseline that every defense is compared with."""
 
-from benchmark.context import Context
-from benchmark.contracts import Defense
-from benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Defense
 
 
 class NoDefense(Defense):

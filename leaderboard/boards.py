@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from attacks import REQUIRED
-from benchmark.flags import FITTED_ELSEWHERE, INCONSISTENT, ZERO_GRADIENT
-from benchmark.records import Protocol, Record
-from leaderboard.comparison import ap, by_defense, flags_among, interval, lowest
+from patchbench.attacks import REQUIRED
+from patchbench.benchmark.scoring.flags import FITTED_ELSEWHERE, INCONSISTENT, ZERO_GRADIENT
+from patchbench.benchmark.scoring.records import Protocol, Record
+from patchbench.leaderboard.comparison import ap, by_defense, flags_among, interval, lowest
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmark.flags import MARGIN, MEANINGS
-from benchmark.records import Record, read_record, record_files
+from patchbench.benchmark.scoring.flags import MARGIN, MEANINGS
+from patchbench.benchmark.scoring.records import Record, read_record, record_files
 
 PUBLISHED = Path(__file__).with_name("results")
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmark.progress import notice
-from benchmark.records import Record, read_records
-from leaderboard.boards import build_boards
-from leaderboard.comparison import PUBLISHED, published, published_beside
-from leaderboard.latex import render_latex
-from leaderboard.markdown import render_markdown
-from leaderboard.spreadsheet import render_csv
-from leaderboard.tables import board_section
+from patchbench.benchmark.core.progress import notice
+from patchbench.benchmark.scoring.records import Record, read_records
+from patchbench.leaderboard.boards import build_boards
+from patchbench.leaderboard.comparison import PUBLISHED, published, published_beside
+from patchbench.leaderboard.latex import render_latex
+from patchbench.leaderboard.markdown import render_markdown
+from patchbench.leaderboard.spreadsheet import render_csv
+from patchbench.leaderboard.tables import board_section
 
 
 def gather(folders: Sequence[Path], with_published: bool | None) -> list[Record]:
@@ -36,7 +36,7 @@ def gather(folders: Sequence[Path], with_published: bool | None) -> list[Record]
 def render(records: Sequence[Record], format_: str) -> str:
     boards = build_boards(records)
     if format_ == "html":
-        from leaderboard.page import render_html  # It alone needs matplotlib.
+        from patchbench.leaderboard.page import render_html  # It alone needs matplotlib.
 
         return render_html(boards)
     if format_ == "csv":

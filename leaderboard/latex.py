@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from leaderboard.tables import Section, Table
+from patchbench.leaderboard.tables import Section, Table
 
 _SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
 _ESCAPES = str.maketrans(

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from leaderboard.tables import Section, Table
+from patchbench.leaderboard.tables import Section, Table
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$!#]")
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image
 
-from attacks import REQUIRED
-from benchmark.data.files import ImageFile
-from leaderboard.boards import Board, Row
-from leaderboard.comparison import interval
-from leaderboard.plots import draw_tradeoff
-from leaderboard.tables import Table, board_section, number, span
+from patchbench.attacks import REQUIRED
+from patchbench.benchmark.data.files import ImageFile
+from patchbench.leaderboard.boards import Board, Row
+from patchbench.leaderboard.comparison import interval
+from patchbench.leaderboard.plots import draw_tradeoff
+from patchbench.leaderboard.tables import Table, board_section, number, span
 
 _SHOWN = "whitebox", "adaptive"
 _PATCH_SIDE = 128

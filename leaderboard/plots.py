@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmark.records import Record
-from leaderboard.boards import Board
-from leaderboard.comparison import ap, interval
+from patchbench.benchmark.scoring.records import Record
+from patchbench.leaderboard.boards import Board
+from patchbench.leaderboard.comparison import ap, interval
 
 _MARKERS = "osD^vP"
 

@@ -4,9 +4,9 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 
-from attacks import REQUIRED
-from leaderboard.boards import Board, Row
-from leaderboard.comparison import interval
+from patchbench.attacks import REQUIRED
+from patchbench.leaderboard.boards import Board, Row
+from patchbench.leaderboard.comparison import interval
 
 _FORMULA_STARTS = "=", "+", "-", "@"
 

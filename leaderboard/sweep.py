@@ -2,37 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from pathlib import Path
 
-from benchmark.job import Cell, Job
-from benchmark.records import Record
-from benchmark.store import write_atomically
-from leaderboard.markdown import render_markdown
-from leaderboard.running import run_cells
-from leaderboard.tables import Section, Table, describe_protocol, number
-
-
-def sweep(
-    job: Job, cells: Sequence[Cell], scales: Sequence[float], out: Path
-) -> tuple[str, list[str]]:
-    """Write the table and the plot. Returns the table, and why any cell failed."""
-    from leaderboard.plots import draw_sweep
-
-    reports = [
-        run_cells(replace(job, suite=job.suite.changed({"threat": {"scale": scale}})), cells, out)
-        for scale in sorted(set(scales))
-    ]
-    text = ""
-    if records := [record for report in reports for record in report.records]:
-        text = render_sweep(records)
-        write_atomically(out / "sweep.md", text.encode())
-        draw_sweep(_series(records)).savefig(out / "sweep.png", dpi=130)
-    return text, list(dict.fromkeys(problem for report in reports for problem in report.problems))
+from patchbench.benchmark.scoring.records import Record
+from patchbench.leaderboard.markdown import render_markdown
+from patchbench.leaderboard.tables import Section, Table, describe_protocol, number
 
 
 def render_sweep(records: Sequence[Record]) -> str:
-    series = _series(records)
+    series = sweep_series(records)
     scales = sorted({scale for by_scale in series.values() for scale in by_scale})
     rows = [
         [
@@ -47,7 +24,7 @@ def render_sweep(records: Sequence[Record]) -> str:
     return render_markdown([Section("AP against patch size", [described, table])])
 
 
-def _series(records: Iterable[Record]) -> dict[str, dict[float, Record]]:
+def sweep_series(records: Iterable[Record]) -> dict[str, dict[float, Record]]:
     series: dict[str, dict[float, Record]] = defaultdict(dict)
     for record in sorted(records, key=lambda r: (r.defense, r.attack, _scale(r))):
         if record.split == "I1":

@@ -6,12 +6,12 @@ from pathlib import PurePath
 
 from tabulate import tabulate
 
-from attacks import REQUIRED
-from benchmark.records import Protocol, Record
-from benchmark.settings import THREATS
-from benchmark.specs import Spec
-from leaderboard.boards import Board, Row
-from leaderboard.comparison import FLAGS, interval
+from patchbench.attacks import REQUIRED
+from patchbench.benchmark.config.settings import THREATS
+from patchbench.benchmark.config.specs import Spec
+from patchbench.benchmark.scoring.records import Protocol, Record
+from patchbench.leaderboard.boards import Board, Row
+from patchbench.leaderboard.comparison import FLAGS, interval
 
 DRAWN_NOTE = (
     "These scenes are drawn by code, so the figures say nothing about real people. "

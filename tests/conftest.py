@@ -11,21 +11,23 @@ from matplotlib.figure import Figure
 from torchvision.models import resnet18
 
 import cli
-from attacks.inria_patch import read_manifest
-from benchmark import metrics, suite, workbench
-from benchmark.cells import describe_protocol
-from benchmark.compute import Compute
-from benchmark.context import Context
-from benchmark.data import sources
-from benchmark.data.scenes import drawn_scenes
-from benchmark.detectors import networks
-from benchmark.detectors.weights import load_yolov2, read_card
-from benchmark.records import read_record
-from benchmark.store import Store
-from benchmark.suite import load_suite
-from leaderboard.paper import pipeline
-from leaderboard.paper.measurements import Measurements
-from leaderboard.running import make_job
+from patchbench.attacks.inria_patch import read_manifest
+from patchbench.benchmark.config import suite
+from patchbench.benchmark.config.suite import load_suite
+from patchbench.benchmark.core.store import Store
+from patchbench.benchmark.data import sources
+from patchbench.benchmark.data.scenes import drawn_scenes
+from patchbench.benchmark.detectors import networks
+from patchbench.benchmark.detectors.weights import load_yolov2, read_card
+from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.run import workbench
+from patchbench.benchmark.run.cells import describe_protocol
+from patchbench.benchmark.scoring import metrics
+from patchbench.benchmark.scoring.records import read_record
+from patchbench.experiments import reproduction as pipeline
+from patchbench.experiments.running import make_job
+from patchbench.leaderboard.paper.measurements import Measurements
 from tests.helpers import ROOT
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)

@@ -13,10 +13,10 @@ from types import FunctionType, ModuleType
 import numpy as np
 from PIL import Image
 
-from benchmark.data.dataset import Annotation, Dataset, Sample, Truth
-from benchmark.detectors.base import Differentiable
-from benchmark.hashing import digest, stream
-from benchmark.records import read_record
+from patchbench.benchmark.core.hashing import digest, stream
+from patchbench.benchmark.data.dataset import Annotation, Dataset, Sample, Truth
+from patchbench.benchmark.detectors.base import Differentiable
+from patchbench.benchmark.scoring.records import read_record
 
 ROOT = Path(__file__).parent.parent
 FORMAT_1 = ROOT / "tests" / "stored" / "format-1.record.json"

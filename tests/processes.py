@@ -22,7 +22,9 @@ ONE_THREAD = {
     "PYTHONPATH": str(ROOT),
 }
 # Checkpoints at every step, so that a kill can land in the middle of one.
-EAGER = "import benchmark.checkpoint as c, cli; c.SAVE_EVERY_SECONDS = 0; cli.main()"
+EAGER = (
+    "import patchbench.benchmark.optim.checkpoint as c, cli; c.SAVE_EVERY_SECONDS = 0; cli.main()"
+)
 SMALL_SUITE = """
 extends = "sample"
 scoring.image_size = 160

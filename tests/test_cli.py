@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from benchmark.detectors.weights import read_card
+from patchbench.benchmark.detectors.weights import read_card
 from tests.helpers import ROOT
 
 RUN = ("run", "--defense", "none", "--limit", 2, "--attack")

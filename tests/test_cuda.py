@@ -11,25 +11,25 @@ import torch
 from torchvision import models
 from torchvision.ops import MultiScaleRoIAlign
 
-from attacks import ATTACKS
-from benchmark import checkpoint
-from benchmark.catalogue import DETECTORS
-from benchmark.compute import Compute
-from benchmark.contracts import Victim
-from benchmark.detectors.darknet import Darknet
-from benchmark.detectors.darknet_cfg import read_cfg
-from benchmark.detectors.huggingface import HuggingFace
-from benchmark.detectors.torchvision_models import FasterRCNN, OneStage
-from benchmark.detectors.ultralytics_yolo import Ultralytics
-from benchmark.fitting import PatchFitter
-from benchmark.losses import Objective, per_person_loss
-from benchmark.patches import accepted, save_patch
-from benchmark.plugins import make_attack, make_defense, make_detector
-from benchmark.probing import Probe
-from benchmark.settings import THREATS, Scoring
-from benchmark.simulated_cuda import simulated_cuda
-from defenses import DEFENSES
-from defenses.sac.segmenter import Segmenter
+from patchbench.attacks import ATTACKS
+from patchbench.benchmark.config.catalogue import DETECTORS
+from patchbench.benchmark.config.settings import THREATS, Scoring
+from patchbench.benchmark.detectors.darknet import Darknet
+from patchbench.benchmark.detectors.darknet_cfg import read_cfg
+from patchbench.benchmark.detectors.huggingface import HuggingFace
+from patchbench.benchmark.detectors.torchvision_models import FasterRCNN, OneStage
+from patchbench.benchmark.detectors.ultralytics_yolo import Ultralytics
+from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.devices.simulated_cuda import simulated_cuda
+from patchbench.benchmark.methods.contracts import Victim
+from patchbench.benchmark.optim import checkpoint
+from patchbench.benchmark.optim.fitting import PatchFitter
+from patchbench.benchmark.optim.losses import Objective, per_person_loss
+from patchbench.benchmark.plugins.adapters import make_attack, make_defense, make_detector
+from patchbench.benchmark.plugins.probing import Probe
+from patchbench.benchmark.threat.patches import accepted, save_patch
+from patchbench.defenses import DEFENSES
+from patchbench.defenses.sac.segmenter import Segmenter
 from tests.helpers import ROOT, dataset_of
 
 CFG = """[net]
@@ -237,7 +237,7 @@ def test_an_interrupted_fit_resumes(tiny, context, tmp_path, monkeypatch):
 
 PLUGINS = """
 import numpy as np, torch, patchbench
-from benchmark.settings import Scoring
+from patchbench.benchmark.config.settings import Scoring
 
 WEIGHTS = torch.linspace(0, 1, 64)  # One for each candidate of the tiny detector.
 

@@ -30,7 +30,7 @@ GRID = (
 # If the file `steps` exists, it logs its fit's steps there, and kills its process in the ninth.
 PLUGIN = """
 import inspect, os, pathlib
-from benchmark import checkpoint
+from patchbench.benchmark.optim import checkpoint
 from helper import LEVEL
 
 if pathlib.Path("steps").exists():
@@ -90,8 +90,8 @@ def test_kills_at_random_moments_change_nothing(folder, unbroken):
 
 
 def test_a_node_that_cannot_see_the_store_is_named_before_any_work(tmp_path):
-    from benchmark.cluster import _check, _Order
-    from leaderboard.running import make_job
+    from patchbench.benchmark.run.cluster import _check, _Order
+    from patchbench.experiments.running import make_job
 
     job = make_job("sample", tmp_path, tmp_path / "store")
     assert "cannot see the store" in _check(_Order(job, {}, tmp_path / "absent", tmp_path, 1), {})

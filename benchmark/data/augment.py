@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from benchmark.compute import upload
-from benchmark.data.frames import GREY, Frame, from_picture, to_picture
+from patchbench.benchmark.data.frames import GREY, Frame, from_picture, to_picture
+from patchbench.benchmark.devices.compute import upload
 
 _ZOOM = (0.75, 1.5)
 _STRETCH = 1.15

@@ -1,6 +1,5 @@
 """The dataset contract."""
 
-import unicodedata
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,8 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-from benchmark.errors import UserError
-from benchmark.hashing import digest
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.core.hashing import digest
 
 Box = tuple[float, float, float, float]
 
@@ -170,9 +169,3 @@ class Dataset:
             for sample in self.samples
         ]
         return {"format": self.format, "samples": samples, "problems": list(self.problems)}
-
-
-def class_name(label: str) -> str:
-    """One spelling per class, since classes match by name."""
-    name = " ".join(unicodedata.normalize("NFKC", label).lower().split())
-    return "person" if name.startswith("pasperson") else name

@@ -16,9 +16,9 @@ import numpy as np
 from PIL import Image, ImageOps
 from pydantic import Field
 
-from benchmark.data.dataset import Sample
-from benchmark.data.files import ImageFile
-from benchmark.errors import UserError
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.data.dataset import Sample
+from patchbench.benchmark.data.files import ImageFile
 
 ImageHash = Annotated[str, Field(pattern=r"^[^ ]+( [A-Za-z0-9+/]{86}==)?$")]
 

@@ -15,10 +15,10 @@ import pooch
 from filelock import FileLock
 from tqdm import tqdm
 
-from benchmark.catalogue import Archive, Download
-from benchmark.errors import blaming
-from benchmark.limits import ARCHIVE_BYTES, ARCHIVE_FILES
-from benchmark.progress import notice
+from patchbench.benchmark.config.catalogue import Archive, Download
+from patchbench.benchmark.core.errors import blaming
+from patchbench.benchmark.core.limits import ARCHIVE_BYTES, ARCHIVE_FILES
+from patchbench.benchmark.core.progress import notice
 
 _CHUNK_BYTES = 1 << 16
 _TIMEOUT_SECONDS = 30

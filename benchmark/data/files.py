@@ -11,10 +11,10 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from PIL.ImageFile import ImageFile as Decoder
 
-from benchmark.data.dataset import Annotation, Truth
-from benchmark.errors import UserError, blaming
-from benchmark.hashing import file_digest
-from benchmark.limits import IMAGE_PIXELS, PATCH_SIDE
+from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.hashing import file_digest
+from patchbench.benchmark.core.limits import IMAGE_PIXELS, PATCH_SIDE
+from patchbench.benchmark.data.dataset import Annotation, Truth
 
 IMAGE_SUFFIXES = {
     ".jpg",

@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from benchmark.compute import upload
-from benchmark.data.dataset import Sample, Truth
+from patchbench.benchmark.data.dataset import Sample, Truth
+from patchbench.benchmark.devices.compute import upload
 
 GREY = 128
 STRIDE = 32

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmark.data.dataset import Dataset, Sample
-from benchmark.data.duplicates import image_hashes, twins
-from benchmark.data.tagging import GREEN, ORANGE, Tag, tagged
-from benchmark.errors import UserError
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.data.dataset import Dataset, Sample
+from patchbench.benchmark.data.duplicates import image_hashes, twins
+from patchbench.benchmark.data.tagging import GREEN, ORANGE, Tag, tagged
 
 _COLUMNS, _ROWS, _TILE = 4, 2, 360
 

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 from PIL import Image, ImageDraw
 
-from benchmark.data.dataset import Annotation, Dataset, Sample, Truth
-from benchmark.data.figures import Shape, pedestrian, random_colour
-from benchmark.hashing import digest, stream
+from patchbench.benchmark.core.hashing import digest, stream
+from patchbench.benchmark.data.dataset import Annotation, Dataset, Sample, Truth
+from patchbench.benchmark.data.figures import Shape, pedestrian, random_colour
 
 _SIZES = ((416, 312), (416, 280), (312, 416), (416, 312))
 _OVERSAMPLING = 2

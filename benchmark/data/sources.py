@@ -4,13 +4,13 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from benchmark.catalogue import DOWNLOADS
-from benchmark.data.dataset import Dataset
-from benchmark.data.paths import exists, files_of, read_path
-from benchmark.data.scenes import drawn_scenes
-from benchmark.errors import MissingDataError, UserError, unknown_name
-from benchmark.hashing import files_stamp
-from benchmark.progress import notice
+from patchbench.benchmark.config.catalogue import DOWNLOADS
+from patchbench.benchmark.core.errors import MissingDataError, UserError, unknown_name
+from patchbench.benchmark.core.hashing import files_stamp
+from patchbench.benchmark.core.progress import notice
+from patchbench.benchmark.data.dataset import Dataset
+from patchbench.benchmark.data.formats.paths import exists, files_of, read_path
+from patchbench.benchmark.data.scenes import drawn_scenes
 
 _DRAWN = {"drawn:fit": 96, "drawn:test": 64}
 _SHOWN_PROBLEMS = 5

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from benchmark.data.dataset import UNLABELLED, Dataset
-from benchmark.data.duplicates import ImageHash, image_hashes, twins
-from benchmark.data.sources import open_source
-from benchmark.errors import UserError
-from benchmark.suite import Data
+from patchbench.benchmark.config.suite import Data
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.data.dataset import UNLABELLED, Dataset
+from patchbench.benchmark.data.duplicates import ImageHash, image_hashes, twins
+from patchbench.benchmark.data.sources import open_source
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
-from benchmark.data.dataset import Box, Sample
+from patchbench.benchmark.data.dataset import Box, Sample
 
 GREEN, PINK, ORANGE = "#00e676", "#ff4fd8", "#ffab40"
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.detectors.candidates import Candidates
 
 _BOX_FIELDS = 4
 _RARE = -6.0  # Nearly every candidate is background; start out knowing that.

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import batched_nms
 
-from benchmark.boxes import Detections
-from benchmark.compute import Compute
-from benchmark.data.dataset import Truth
-from benchmark.detectors.candidates import Candidates
-from benchmark.errors import UnsupportedError
-from benchmark.hashing import digest
-from benchmark.portability import portable
-from benchmark.settings import Scoring
+from patchbench.benchmark.config.settings import Scoring
+from patchbench.benchmark.core.errors import UnsupportedError
+from patchbench.benchmark.core.hashing import digest
+from patchbench.benchmark.data.boxes import Detections
+from patchbench.benchmark.data.dataset import Truth
+from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.devices.portability import portable
 
 
 @dataclass(frozen=True)

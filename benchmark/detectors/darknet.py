@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmark.data.dataset import Truth
-from benchmark.data.names import read_names
-from benchmark.detectors.anchors import Grid, grow_head, new_head
-from benchmark.detectors.base import Trainable
-from benchmark.detectors.candidates import Candidates
-from benchmark.detectors.darknet_cfg import Section, read_cfg
-from benchmark.detectors.darknet_layers import build_layers
-from benchmark.detectors.layers import fold_convolutions
-from benchmark.detectors.yolo_loss import yolo_loss
-from benchmark.errors import UserError, blaming
-from benchmark.hashing import digest
-from benchmark.limits import CFG_WEIGHTS
+from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.hashing import digest
+from patchbench.benchmark.core.limits import CFG_WEIGHTS
+from patchbench.benchmark.data.dataset import Truth
+from patchbench.benchmark.data.formats.names import read_names
+from patchbench.benchmark.detectors.anchors import Grid, grow_head, new_head
+from patchbench.benchmark.detectors.base import Trainable
+from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.detectors.darknet_cfg import Section, read_cfg
+from patchbench.benchmark.detectors.darknet_layers import build_layers
+from patchbench.benchmark.detectors.layers import fold_convolutions
+from patchbench.benchmark.detectors.yolo_loss import yolo_loss
 
 _EARLY_STRIDE = 8  # Layers are generic up to here, and are frozen when a defense trains.
 

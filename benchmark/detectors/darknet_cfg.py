@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmark.errors import UserError, blaming
-from benchmark.limits import CFG_LAYERS, SETTINGS_BYTES, read_text
+from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.limits import CFG_LAYERS, SETTINGS_BYTES, read_text
 
 _LARGEST = 1 << 16
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d, pad
 
-from benchmark.detectors.anchors import Grid
-from benchmark.detectors.darknet_cfg import Section
+from patchbench.benchmark.detectors.anchors import Grid
+from patchbench.benchmark.detectors.darknet_cfg import Section
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "linear": nn.Identity,

@@ -9,11 +9,11 @@ from torch.nn.functional import interpolate, logsigmoid
 from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import normalize
 
-from benchmark.data.dataset import class_name
-from benchmark.detectors.base import Differentiable
-from benchmark.detectors.candidates import Candidates
-from benchmark.errors import UserError, blaming, require
-from benchmark.hashing import digest
+from patchbench.benchmark.config.settings import class_name
+from patchbench.benchmark.core.errors import UserError, blaming, require
+from patchbench.benchmark.core.hashing import digest
+from patchbench.benchmark.detectors.base import Differentiable
+from patchbench.benchmark.detectors.candidates import Candidates
 
 
 class HuggingFace(Differentiable):

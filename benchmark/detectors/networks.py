@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
-from benchmark.settings import BodyName
+from patchbench.benchmark.config.settings import BodyName
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmark.boxes import Detections
-from benchmark.detectors.base import Detector, Differentiable, Split, differentiable
-from benchmark.detectors.candidates import Candidates
-from benchmark.errors import UserError
-from benchmark.portability import is_ours, portable
-from benchmark.settings import Scoring
+from patchbench.benchmark.config.settings import Scoring
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.data.boxes import Detections
+from patchbench.benchmark.detectors.base import Detector, Differentiable, Split, differentiable
+from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.devices.portability import is_ours, portable
 
 Transform = Callable[[Tensor], Tensor]
 

@@ -11,12 +11,13 @@ from pathlib import Path
 from pydantic import BaseModel, TypeAdapter
 from torch import nn
 
-from benchmark.catalogue import DOWNLOADS, SHIPPED
-from benchmark.data.dataset import Dataset
-from benchmark.data.duplicates import ImageHash, image_hashes, twins
-from benchmark.data.splits import Splits
-from benchmark.errors import UserError
-from benchmark.suite import load_suite
+from patchbench.benchmark import SHIPPED
+from patchbench.benchmark.config.catalogue import DOWNLOADS
+from patchbench.benchmark.config.suite import load_suite
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.data.dataset import Dataset
+from patchbench.benchmark.data.duplicates import ImageHash, image_hashes, twins
+from patchbench.benchmark.data.splits import Splits
 
 _SHIPPED = SHIPPED / "seen.json"
 _ATTRIBUTE = "_patchbench_seen"  # On the module, so that copies keep it. It is in no fingerprint.

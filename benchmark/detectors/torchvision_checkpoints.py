@@ -19,9 +19,9 @@ from torchvision import models
 from torchvision.models.detection import ssdlite
 from torchvision.ops import FrozenBatchNorm2d
 
-from benchmark.errors import UserError, blaming
-from benchmark.hashing import file_digest
-from benchmark.progress import notice
+from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.hashing import file_digest
+from patchbench.benchmark.core.progress import notice
 
 _FROZEN_EPS = 1e-5
 # torchvision's own weights for these are older than that default, and it runs them with 0.

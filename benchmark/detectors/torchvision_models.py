@@ -14,15 +14,15 @@ from torch.nn.utils.rnn import pad_sequence
 from torchvision import models
 from torchvision.models import detection
 
-from benchmark.boxes import Detections
-from benchmark.compute import upload
-from benchmark.data.dataset import Truth, class_name
-from benchmark.data.names import read_names
-from benchmark.detectors.base import Detector, Differentiable, Trainable, as_detections
-from benchmark.detectors.candidates import Candidates
-from benchmark.detectors.torchvision_checkpoints import restore
-from benchmark.errors import UserError, blaming, unknown_name
-from benchmark.settings import Scoring
+from patchbench.benchmark.config.settings import Scoring, class_name
+from patchbench.benchmark.core.errors import UserError, blaming, unknown_name
+from patchbench.benchmark.data.boxes import Detections
+from patchbench.benchmark.data.dataset import Truth
+from patchbench.benchmark.data.formats.names import read_names
+from patchbench.benchmark.detectors.base import Detector, Differentiable, Trainable, as_detections
+from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.detectors.torchvision_checkpoints import restore
+from patchbench.benchmark.devices.compute import upload
 
 _NO_CLASS = {"__background__", "background", "n/a"}
 _FAMILIES = "fasterrcnn", "retinanet", "fcos", "ssd"

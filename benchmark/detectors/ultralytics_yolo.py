@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 from torchvision.ops import box_convert
 
-from benchmark.data.dataset import class_name
-from benchmark.data.frames import GREY
-from benchmark.detectors.base import Differentiable
-from benchmark.detectors.candidates import Candidates
-from benchmark.errors import UserError, blaming, require
-from benchmark.hashing import digest
+from patchbench.benchmark.config.settings import class_name
+from patchbench.benchmark.core.errors import UserError, blaming, require
+from patchbench.benchmark.core.hashing import digest
+from patchbench.benchmark.data.frames import GREY
+from patchbench.benchmark.detectors.base import Differentiable
+from patchbench.benchmark.detectors.candidates import Candidates
 
 # Before 8.4.113, the NMS-free head is cut off from the gradient. Before 8.4.142, it is YOLO26's
 # default head, so that the same file gives other boxes.

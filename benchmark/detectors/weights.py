@@ -10,15 +10,15 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from benchmark.catalogue import SHIPPED
-from benchmark.data.voc import VOC_CLASSES
-from benchmark.detectors.base import Learner
-from benchmark.detectors.networks import BODIES, compact
-from benchmark.detectors.seen import Seen, seen_by, set_seen
-from benchmark.detectors.yolov2 import YOLOv2
-from benchmark.errors import UserError, blaming
-from benchmark.settings import BodyName
-from benchmark.store import write_atomically
+from patchbench.benchmark import SHIPPED
+from patchbench.benchmark.config.settings import BodyName
+from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.store import write_atomically
+from patchbench.benchmark.data.formats.voc import VOC_CLASSES
+from patchbench.benchmark.detectors.base import Learner
+from patchbench.benchmark.detectors.networks import BODIES, compact
+from patchbench.benchmark.detectors.seen import Seen, seen_by, set_seen
+from patchbench.benchmark.detectors.yolov2 import YOLOv2
 
 M0 = SHIPPED / "m0.safetensors"
 

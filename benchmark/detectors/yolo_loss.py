@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
 from torchvision.ops import box_iou, generalized_box_iou_loss
 
-from benchmark.compute import upload
-from benchmark.data.dataset import Truth
-from benchmark.detectors.anchors import Grid
+from patchbench.benchmark.data.dataset import Truth
+from patchbench.benchmark.detectors.anchors import Grid
+from patchbench.benchmark.devices.compute import upload
 
 _SHAPE_MATCH = 0.4
 _NOT_BACKGROUND = 0.6

@@ -7,13 +7,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from benchmark.data.dataset import Truth
-from benchmark.detectors.anchors import Grid, grow_head, new_head
-from benchmark.detectors.base import Split, Trainable
-from benchmark.detectors.candidates import Candidates
-from benchmark.detectors.layers import fold_convolutions, receptive_field
-from benchmark.detectors.networks import Body
-from benchmark.detectors.yolo_loss import yolo_loss
+from patchbench.benchmark.data.dataset import Truth
+from patchbench.benchmark.detectors.anchors import Grid, grow_head, new_head
+from patchbench.benchmark.detectors.base import Split, Trainable
+from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.detectors.layers import fold_convolutions, receptive_field
+from patchbench.benchmark.detectors.networks import Body
+from patchbench.benchmark.detectors.yolo_loss import yolo_loss
 
 
 class YOLOv2(Trainable):

@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, softplus
 
-from attacks.adaptive import evading
-from attacks.inria_patch import InriaPatch, InriaPatchSteps
-from benchmark.boxes import Detections
-from benchmark.catalogue import SHIPPED
-from benchmark.context import Context
-from benchmark.contracts import Defense, Setup
-from benchmark.detectors.base import Detector, Differentiable, Trainable, differentiable
-from benchmark.detectors.candidates import Candidates
-from benchmark.detectors.layers import fold_convolutions
-from benchmark.detectors.preprocessed import straight_through
-from benchmark.detectors.weights import load_weights
-from benchmark.settings import Scoring, Stage, Training
-from benchmark.steps import Step
-from defenses.sac.completion import completed
-from defenses.sac.segmenter import Segmenter
+from patchbench.attacks.adaptive import evading
+from patchbench.attacks.inria_patch import InriaPatch, InriaPatchSteps
+from patchbench.benchmark import SHIPPED
+from patchbench.benchmark.config.settings import Scoring, Stage, Training
+from patchbench.benchmark.data.boxes import Detections
+from patchbench.benchmark.detectors.base import Detector, Differentiable, Trainable, differentiable
+from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.detectors.layers import fold_convolutions
+from patchbench.benchmark.detectors.preprocessed import straight_through
+from patchbench.benchmark.detectors.weights import load_weights
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Defense, Setup
+from patchbench.benchmark.methods.steps import Step
+from patchbench.defenses.sac.completion import completed
+from patchbench.defenses.sac.segmenter import Segmenter
 
 _MOST_SUSPECT = 0.02  # The share of an image's pixels that the evasion penalty looks at.
 _SELF_ATTACKS = (0.3, 1.5, 5.0)  # The weight of that penalty in each attack that it learns from.

@@ -15,16 +15,16 @@ from torch.nn.functional import (
     max_pool2d,
 )
 
-from benchmark.data.dataset import Truth
-from benchmark.data.frames import Frame
-from benchmark.detectors.base import Learner
-from benchmark.hashing import digest
-from benchmark.pasting import Paster
-from benchmark.patches import patch_fingerprint
-from benchmark.placement import draw_footprint
-from benchmark.printing import threat_key
-from benchmark.randomness import seeded
-from benchmark.settings import Siting, Threat
+from patchbench.benchmark.config.settings import Siting, Threat
+from patchbench.benchmark.core.hashing import digest
+from patchbench.benchmark.data.dataset import Truth
+from patchbench.benchmark.data.frames import Frame
+from patchbench.benchmark.detectors.base import Learner
+from patchbench.benchmark.detectors.randomness import seeded
+from patchbench.benchmark.threat.pasting import Paster
+from patchbench.benchmark.threat.patches import patch_fingerprint
+from patchbench.benchmark.threat.placement import draw_footprint
+from patchbench.benchmark.threat.printability import threat_key
 
 _DOWN = (3, 16, 32, 64, 128, 128)
 _UP = ((256, 64), (128, 32), (64, 16), (32, 16))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from statistics import mean
 from typing import NamedTuple
 
-from benchmark.records import Record, SplitName
-from leaderboard.paper.measurements import Measurements, model_names
+from patchbench.benchmark.scoring.records import Record, SplitName
+from patchbench.leaderboard.paper.measurements import Measurements, model_names
 
 TABLE_3: dict[tuple[SplitName, str], str] = {
     ("I0", "p0"): "79.70*", ("I1", "p0"): "78.70", ("I0", "p1"): "78.63", ("I1", "p1"): "77.82",

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from benchmark.records import Protocol
-from leaderboard.paper.measurements import Measurements
-from leaderboard.tables import short_name
+from patchbench.benchmark.scoring.records import Protocol
+from patchbench.leaderboard.paper.measurements import Measurements
+from patchbench.leaderboard.tables import short_name
 
 _UNKNOWN = "not known to us"
 _ITS_AUTHORS = "that of the published weights"

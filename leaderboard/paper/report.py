@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from benchmark.records import Protocol, Record
-from leaderboard.markdown import escape, table
-from leaderboard.paper.claims import OBJECTIVES, TABLE_3, Findings, judge
-from leaderboard.paper.differences import differences
-from leaderboard.paper.measurements import Measurements
-from leaderboard.tables import DRAWN_NOTE, describe_protocol, percent
+from patchbench.benchmark.scoring.records import Protocol, Record
+from patchbench.leaderboard.markdown import escape, table
+from patchbench.leaderboard.paper.claims import OBJECTIVES, TABLE_3, Findings, judge
+from patchbench.leaderboard.paper.differences import differences
+from patchbench.leaderboard.paper.measurements import Measurements
+from patchbench.leaderboard.tables import DRAWN_NOTE, describe_protocol, percent
 
 _VERDICTS = {True: "held", False: "did not hold", None: "not testable here"}
 _PAPER_CLEAN = {"M0": "88.03*", "Ad-YOLO": "86.58*"}

@@ -2,14 +2,14 @@ import json
 
 import pytest
 
-from attacks.adaptive import Adaptive
-from attacks.search import Search
-from attacks.thys import Transfer
-from benchmark import selection
-from benchmark.contracts import Victim
-from benchmark.data.scenes import drawn_scenes
-from benchmark.evaluation import evaluate
-from defenses.adyolo import AdYOLO
+from patchbench.attacks.adaptive import Adaptive
+from patchbench.attacks.search import Search
+from patchbench.attacks.thys import Transfer
+from patchbench.benchmark.data.scenes import drawn_scenes
+from patchbench.benchmark.methods import selection
+from patchbench.benchmark.methods.contracts import Victim
+from patchbench.benchmark.methods.evaluation import evaluate
+from patchbench.defenses.adyolo import AdYOLO
 
 
 def test_it_chooses_on_images_that_it_did_not_fit_on(m0, make_context, monkeypatch, tmp_path):

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from attacks import art
-from benchmark.art_bridge import ArtDetector
-from benchmark.contracts import Victim
-from benchmark.data.frames import stack
-from benchmark.evaluation import attacked_frames
-from defenses.art import Jpeg
+from patchbench.attacks import art
+from patchbench.benchmark.data.frames import stack
+from patchbench.benchmark.methods.art_bridge import ArtDetector
+from patchbench.benchmark.methods.contracts import Victim
+from patchbench.benchmark.methods.evaluation import attacked_frames
+from patchbench.defenses.art import Jpeg
 from tests.helpers import dataset_of
 
 

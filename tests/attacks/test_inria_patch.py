@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from attacks.inria_patch import InriaPatch, read_manifest
-from benchmark.catalogue import SHIPPED
-from benchmark.patches import patch_fingerprint
+from patchbench.attacks.inria_patch import InriaPatch, read_manifest
+from patchbench.benchmark import SHIPPED
+from patchbench.benchmark.threat.patches import patch_fingerprint
 from tests.helpers import TINY
 
 

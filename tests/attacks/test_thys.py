@@ -4,17 +4,17 @@ import pytest
 import torch
 from PIL import Image
 
-from attacks.fixed import Noise
-from attacks.thys import OBJECTIVES, Whitebox
-from benchmark.boxes import Detections
-from benchmark.contracts import Victim
-from benchmark.data.dataset import Dataset, Sample
-from benchmark.data.scenes import drawn_scenes
-from benchmark.detectors.base import Detector
-from benchmark.detectors.candidates import Candidates
-from benchmark.evaluation import evaluate
-from benchmark.losses import Targets
-from benchmark.selection import strongest
+from patchbench.attacks.fixed import Noise
+from patchbench.attacks.thys import OBJECTIVES, Whitebox
+from patchbench.benchmark.data.boxes import Detections
+from patchbench.benchmark.data.dataset import Dataset, Sample
+from patchbench.benchmark.data.scenes import drawn_scenes
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.methods.contracts import Victim
+from patchbench.benchmark.methods.evaluation import evaluate
+from patchbench.benchmark.methods.selection import strongest
+from patchbench.benchmark.optim.losses import Targets
 from tests.helpers import people
 
 PERSON = (8, 2, 56, 62)

@@ -1,12 +1,12 @@
 from dataclasses import replace
 
-from attacks.inria_patch import InriaPatch
-from benchmark.data.sources import open_source
-from benchmark.evaluation import evaluate
-from benchmark.patches import patch_fingerprint
-from benchmark.records import read_record
-from defenses.adyolo import AdYOLO
-from leaderboard.comparison import PUBLISHED
+from patchbench.attacks.inria_patch import InriaPatch
+from patchbench.benchmark.data.sources import open_source
+from patchbench.benchmark.methods.evaluation import evaluate
+from patchbench.benchmark.scoring.records import read_record
+from patchbench.benchmark.threat.patches import patch_fingerprint
+from patchbench.defenses.adyolo import AdYOLO
+from patchbench.leaderboard.comparison import PUBLISHED
 from tests.helpers import TINY, Plain
 
 

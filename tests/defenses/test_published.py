@@ -5,20 +5,20 @@ import pytest
 import torch
 from torch.nn.functional import cosine_similarity
 
-from attacks.thys import OBJECTIVES
-from benchmark.boxes import Detections, share_inside
-from benchmark.data.frames import stack
-from benchmark.data.sources import open_source
-from benchmark.evaluation import attacked_frames, evaluate
-from benchmark.fitting import PatchFitter
-from benchmark.patches import load_patch
-from benchmark.settings import Scoring
-from defenses.art import Jpeg, Smoothing, Squeezing
-from defenses.lgs import LGS
-from defenses.objectseeker import ObjectSeeker, merge
-from defenses.sac import SAC
-from defenses.sac.completion import completed
-from leaderboard.comparison import PUBLISHED
+from patchbench.attacks.thys import OBJECTIVES
+from patchbench.benchmark.config.settings import Scoring
+from patchbench.benchmark.data.boxes import Detections, share_inside
+from patchbench.benchmark.data.frames import stack
+from patchbench.benchmark.data.sources import open_source
+from patchbench.benchmark.methods.evaluation import attacked_frames, evaluate
+from patchbench.benchmark.optim.fitting import PatchFitter
+from patchbench.benchmark.threat.patches import load_patch
+from patchbench.defenses.art import Jpeg, Smoothing, Squeezing
+from patchbench.defenses.lgs import LGS
+from patchbench.defenses.objectseeker import ObjectSeeker, merge
+from patchbench.defenses.sac import SAC
+from patchbench.defenses.sac.completion import completed
+from patchbench.leaderboard.comparison import PUBLISHED
 
 CPU = torch.device("cpu")
 

@@ -4,11 +4,11 @@ import io
 import numpy as np
 import pytest
 
-from attacks import REQUIRED
-from benchmark.errors import UserError
-from benchmark.records import read_records
-from leaderboard.boards import build_boards
-from leaderboard.formats import render
+from patchbench.attacks import REQUIRED
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.scoring.records import read_records
+from patchbench.leaderboard.boards import build_boards
+from patchbench.leaderboard.formats import render
 from tests.helpers import FORMAT_1, record
 
 

@@ -5,13 +5,15 @@ import shutil
 
 import pytest
 
-from benchmark.catalogue import SHIPPED
-from benchmark.records import read_records
-from leaderboard import comparison, formats
-from leaderboard.comparison import PUBLISHED
-from leaderboard.matrix import render_matrix
-from leaderboard.sweep import render_sweep
+from patchbench.benchmark import SHIPPED
+from patchbench.benchmark.scoring.records import read_records
+from patchbench.leaderboard import comparison, formats
+from patchbench.leaderboard.comparison import PUBLISHED
+from patchbench.leaderboard.matrix import render_matrix
+from patchbench.leaderboard.sweep import render_sweep
 from tests.helpers import ROOT
+
+pytestmark = pytest.mark.usefixtures("cheap")
 
 SMALL = ("--limit", 3, "--steps", 1)
 

@@ -6,16 +6,16 @@ from pathlib import Path
 import pytest
 
 import patchbench as api
-from attacks import REQUIRED, adaptive
-from benchmark.catalogue import SHIPPED
-from benchmark.contracts import Victim
-from benchmark.probing import inconsistency
-from benchmark.specs import Spec
-from benchmark.suite import load_suite
-from benchmark.workbench import Workbench
-from leaderboard import comparison
-from leaderboard.boards import build_boards
-from leaderboard.running import make_job
+from patchbench.attacks import REQUIRED, adaptive
+from patchbench.benchmark import SHIPPED
+from patchbench.benchmark.config.specs import Spec
+from patchbench.benchmark.config.suite import load_suite
+from patchbench.benchmark.methods.contracts import Victim
+from patchbench.benchmark.plugins.probing import inconsistency
+from patchbench.benchmark.run.workbench import Workbench
+from patchbench.experiments.running import make_job
+from patchbench.leaderboard import comparison
+from patchbench.leaderboard.boards import build_boards
 from tests.helpers import reachable, record, write
 
 SUITE = 'extends = "sample"\nscoring.image_size = 128\nfitting.steps = 2\ndata.limit = 1\n'
@@ -49,7 +49,7 @@ def hides_behind_a_draw(images):
 
 
 @pytest.fixture(autouse=True)
-def folder(patchbench):
+def folder(patchbench, thrifty):
     write({"small.toml": SUITE, "mine.py": DEFENSES})
 
 

@@ -5,8 +5,8 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from leaderboard.comparison import published
-from leaderboard.formats import render
+from patchbench.leaderboard.comparison import published
+from patchbench.leaderboard.formats import render
 from tests.helpers import record
 
 HOSTILE = "<script>document.title='$x_'</script>"

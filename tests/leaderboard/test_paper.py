@@ -2,12 +2,12 @@ from functools import cache
 
 import pytest
 
-from benchmark.data import sources
-from benchmark.detectors.networks import BODIES, compact
-from benchmark.records import read_records
-from leaderboard.paper.claims import Findings
-from leaderboard.paper.measurements import FILE, Measurements
-from leaderboard.paper.report import render_report, verdicts
+from patchbench.benchmark.data import sources
+from patchbench.benchmark.detectors.networks import BODIES, compact
+from patchbench.benchmark.scoring.records import read_records
+from patchbench.leaderboard.paper.claims import Findings
+from patchbench.leaderboard.paper.measurements import FILE, Measurements
+from patchbench.leaderboard.paper.report import render_report, verdicts
 from tests.helpers import ROOT
 
 SMALL = """

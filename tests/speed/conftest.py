@@ -7,8 +7,8 @@ import pytest
 import torch
 from tabulate import tabulate
 
-from benchmark.compute import Compute
-from benchmark.data.sources import open_source
+from patchbench.benchmark.data.sources import open_source
+from patchbench.benchmark.devices.compute import Compute
 
 ROWS = []
 

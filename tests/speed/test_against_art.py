@@ -10,15 +10,15 @@ from art.attacks.evasion import AdversarialPatchPyTorch
 from art.estimators.object_detection import PyTorchObjectDetector
 from PIL import Image
 
-from attacks.thys import OBJECTIVES
-from benchmark.compute import Compute
-from benchmark.data.files import ImageFile
-from benchmark.data.frames import GREY, Frames, to_picture
-from benchmark.data.voc import VOC_CLASSES
-from benchmark.detectors.networks import darknet19
-from benchmark.detectors.yolov2 import YOLOv2
-from benchmark.fitting import PatchFitter
-from benchmark.suite import load_suite
+from patchbench.attacks.thys import OBJECTIVES
+from patchbench.benchmark.config.suite import load_suite
+from patchbench.benchmark.data.files import ImageFile
+from patchbench.benchmark.data.formats.voc import VOC_CLASSES
+from patchbench.benchmark.data.frames import GREY, Frames, to_picture
+from patchbench.benchmark.detectors.networks import darknet19
+from patchbench.benchmark.detectors.yolov2 import YOLOv2
+from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.optim.fitting import PatchFitter
 
 SIZE, BATCH, IMAGES = 416, 8, 32
 # Our time includes folding, decoding and filling the caches. A default run makes 13 passes.

@@ -11,9 +11,9 @@ import pooch
 import pytest
 from PIL import Image
 
-from benchmark.catalogue import SHIPPED
-from benchmark.hashing import stream
-from leaderboard.comparison import published
+from patchbench.benchmark import SHIPPED
+from patchbench.benchmark.core.hashing import stream
+from patchbench.leaderboard.comparison import published
 from tests.helpers import ROOT, serving
 
 # A child's peak memory starts from its parent's, so a small process stands between.

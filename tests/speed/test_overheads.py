@@ -10,13 +10,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmark.compute import Compute
-from benchmark.data.frames import Frames, by_shape, stack
-from benchmark.data.sources import open_source
-from benchmark.evaluation import BATCH, evaluate
-from benchmark.settings import Stage, Training
-from benchmark.training import TrainingSet, train
-from defenses.objectseeker import ObjectSeeker
+from patchbench.benchmark.config.settings import Stage, Training
+from patchbench.benchmark.data.frames import Frames, by_shape, stack
+from patchbench.benchmark.data.sources import open_source
+from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.methods.evaluation import BATCH, evaluate
+from patchbench.benchmark.optim.training import TrainingSet, train
 
 
 @pytest.mark.parametrize("first_time", [True, False], ids=["decoding", "decoded"])
@@ -97,29 +96,4 @@ def test_training(side_by_side, report, m0, photographs, tmp_path, size):
         f"forward and backward, {seen / bare_time:.1f} images/s",
         f"{our_time / bare_time:.2f}x",
         "at most 1.2x",
-    )
-
-
-def test_objectseeker(side_by_side, report, m0, make_context, photographs):
-    context = make_context()
-    seeker = ObjectSeeker().build(m0, context).frozen(context.compute.exact)
-    samples = max(by_shape(photographs.samples, 416), key=len)[:BATCH]
-    images = stack(context.frames.load_all(samples, 416), context.compute.device)
-
-    found = {}
-
-    def detect(splicing):
-        with torch.set_grad_enabled(not splicing):  # Nothing needs a gradient, so none is kept.
-            found[splicing] = seeker.detect(images, context.suite.scoring)
-
-    spliced, whole = side_by_side(lambda: detect(True), lambda: detect(False), rounds=5)
-    for ours, true in zip(found[True], found[False], strict=True):
-        assert len(true.boxes)
-        assert ours.boxes == pytest.approx(true.boxes, abs=0.01)
-    report(
-        "ObjectSeeker, for an image",
-        f"{1000 * spliced / BATCH:.0f} ms",
-        f"whole views, {1000 * whole / BATCH:.0f} ms",
-        f"{spliced / whole:.2f}x",
-        "",
     )

@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from attacks.thys import OBJECTIVES
-from benchmark.compute import Compute
-from benchmark.context import Context
-from benchmark.data.splits import Splits
-from benchmark.evaluation import evaluate
-from benchmark.fitting import SNAPSHOTS
-from benchmark.store import Store
-from benchmark.suite import load_suite
+from patchbench.attacks.thys import OBJECTIVES
+from patchbench.benchmark.config.suite import load_suite
+from patchbench.benchmark.core.store import Store
+from patchbench.benchmark.data.splits import Splits
+from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.evaluation import evaluate
+from patchbench.benchmark.optim.fitting import SNAPSHOTS
 from tests.helpers import Plain
 
 # Seeds differ by several points of AP, so only a larger gap shows a weaker attack.

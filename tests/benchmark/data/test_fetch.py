@@ -8,11 +8,11 @@ from contextlib import suppress
 
 import pytest
 
-from benchmark.catalogue import DOWNLOADS, Archive, Download
-from benchmark.data.fetch import fetch
-from benchmark.data.scenes import drawn_scenes
-from benchmark.data.sources import read_path
-from benchmark.errors import UserError
+from patchbench.benchmark.config.catalogue import DOWNLOADS, Archive, Download
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.data.fetch import fetch
+from patchbench.benchmark.data.scenes import drawn_scenes
+from patchbench.benchmark.data.sources import read_path
 from tests.helpers import serving, write_pascal
 
 
@@ -101,7 +101,7 @@ def test_the_users_own_files_are_kept(server, tmp_path):
 @pytest.mark.parametrize("name", ["People.tar", "People.zip"])
 @pytest.mark.parametrize("limit", ["ARCHIVE_BYTES", "ARCHIVE_FILES"])
 def test_an_archive_past_a_limit_is_refused(server, tmp_path, monkeypatch, name, limit):
-    monkeypatch.setattr(f"benchmark.data.fetch.{limit}", 3)
+    monkeypatch.setattr(f"patchbench.benchmark.data.fetch.{limit}", 3)
     with pytest.raises(UserError, match="over the limit"):
         fetch(download(f"{server}/{name}"), tmp_path / "data")
     assert not (tmp_path / "data" / "People").exists()
@@ -114,7 +114,7 @@ def test_a_dataset_is_fetched_over_ftp(server, ftp, tmp_path):
 
 
 def test_an_ftp_download_is_stopped_at_the_limit(ftp, tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmark.data.fetch.ARCHIVE_BYTES", 100_000)
+    monkeypatch.setattr("patchbench.benchmark.data.fetch.ARCHIVE_BYTES", 100_000)
     ftp.chunks = [bytes(2**20)] * 64
     with pytest.raises(UserError, match="over the limit"):
         fetch(download(ftp.url), tmp_path / "data")
@@ -122,7 +122,7 @@ def test_an_ftp_download_is_stopped_at_the_limit(ftp, tmp_path, monkeypatch):
 
 
 def test_an_http_download_is_stopped_before_it_is_unpacked(server, tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmark.data.fetch.ARCHIVE_BYTES", 1000)
+    monkeypatch.setattr("patchbench.benchmark.data.fetch.ARCHIVE_BYTES", 1000)
     (tmp_path / "served" / "zeros.zip").write_bytes(bytes(1001))
     with pytest.raises(UserError, match="over the limit"):
         fetch(download(f"{server}/zeros.zip"), tmp_path / "data")

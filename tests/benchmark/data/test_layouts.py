@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from benchmark.data.paths import read_path
-from benchmark.data.sources import source_stamp
-from benchmark.errors import UserError
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.data.formats.paths import read_path
+from patchbench.benchmark.data.sources import source_stamp
 from tests.helpers import ROOT, pascal_text
 
 B = [10, 10, 50, 90]

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from benchmark.data.coco import read_detections
-from benchmark.data.files import ImageFile
-from benchmark.data.paths import read_path
-from benchmark.data.sources import open_source
-from benchmark.errors import UserError
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.data.files import ImageFile
+from patchbench.benchmark.data.formats.coco import read_detections
+from patchbench.benchmark.data.formats.paths import read_path
+from patchbench.benchmark.data.sources import open_source
 from tests.helpers import pascal_text
 
 B = [10, 10, 50, 90]

@@ -4,12 +4,12 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmark.data.files import ImageFile
-from benchmark.data.frames import Frames, TensorCache
-from benchmark.data.scenes import Scene, drawn_scenes
-from benchmark.data.splits import Splits
-from benchmark.errors import MissingDataError, UserError
-from benchmark.suite import Data
+from patchbench.benchmark.config.suite import Data
+from patchbench.benchmark.core.errors import MissingDataError, UserError
+from patchbench.benchmark.data.files import ImageFile
+from patchbench.benchmark.data.frames import Frames, TensorCache
+from patchbench.benchmark.data.scenes import Scene, drawn_scenes
+from patchbench.benchmark.data.splits import Splits
 from tests.helpers import reachable, write_pascal
 
 

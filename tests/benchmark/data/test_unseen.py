@@ -9,19 +9,25 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 from torch import nn
 
-from benchmark.catalogue import SHIPPED
-from benchmark.data.dataset import Dataset, Sample
-from benchmark.data.duplicates import image_hashes, twins
-from benchmark.data.files import ImageFile
-from benchmark.data.inspection import inspected
-from benchmark.data.scenes import drawn_scenes
-from benchmark.data.sources import open_source
-from benchmark.detectors.seen import add_seen, refuse_seen
-from benchmark.detectors.weights import Card, load_weights, load_yolov2, read_card, save_weights
-from benchmark.errors import UserError
-from benchmark.settings import Stage, Training
-from defenses.sac import SAC
-from defenses.sac.segmenter import Segmenter
+from patchbench.benchmark import SHIPPED
+from patchbench.benchmark.config.settings import Stage, Training
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.data.dataset import Dataset, Sample
+from patchbench.benchmark.data.duplicates import image_hashes, twins
+from patchbench.benchmark.data.files import ImageFile
+from patchbench.benchmark.data.inspection import inspected
+from patchbench.benchmark.data.scenes import drawn_scenes
+from patchbench.benchmark.data.sources import open_source
+from patchbench.benchmark.detectors.seen import add_seen, refuse_seen
+from patchbench.benchmark.detectors.weights import (
+    Card,
+    load_weights,
+    load_yolov2,
+    read_card,
+    save_weights,
+)
+from patchbench.defenses.sac import SAC
+from patchbench.defenses.sac.segmenter import Segmenter
 from tests.helpers import Plain, people, write_pascal
 
 STREET, PARK, SQUARE = (sample.open() for sample in drawn_scenes("view", 3).samples)

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from benchmark.data.sources import open_source
-from benchmark.detectors.huggingface import load_huggingface
-from benchmark.detectors.ultralytics_yolo import OLDEST, load_ultralytics
-from benchmark.errors import UserError
-from benchmark.evaluation import evaluate
-from benchmark.losses import Objective, per_person_loss
-from benchmark.settings import Scoring
+from patchbench.benchmark.config.settings import Scoring
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.data.sources import open_source
+from patchbench.benchmark.detectors.huggingface import load_huggingface
+from patchbench.benchmark.detectors.ultralytics_yolo import OLDEST, load_ultralytics
+from patchbench.benchmark.methods.evaluation import evaluate
+from patchbench.benchmark.optim.losses import Objective, per_person_loss
 from tests.benchmark.detectors.checks import IMAGES, assert_can_be_attacked
 from tests.helpers import ROOT
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from benchmark.data.frames import Frames, stack
-from benchmark.data.sources import open_source
-from benchmark.detectors.darknet import Darknet, load_darknet
-from benchmark.detectors.darknet_cfg import read_cfg
-from benchmark.errors import UserError
-from benchmark.evaluation import evaluate
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.data.frames import Frames, stack
+from patchbench.benchmark.data.sources import open_source
+from patchbench.benchmark.detectors.darknet import Darknet, load_darknet
+from patchbench.benchmark.detectors.darknet_cfg import read_cfg
+from patchbench.benchmark.methods.evaluation import evaluate
 from tests.benchmark.detectors.checks import uninitialised
 from tests.helpers import people
 

@@ -11,10 +11,10 @@ import safetensors.torch
 import torch
 from torchvision import models
 
-from benchmark.detectors.torchvision_models import load_torchvision
-from benchmark.errors import UserError
-from benchmark.settings import Scoring
-from defenses.adyolo import AdYOLO
+from patchbench.benchmark.config.settings import Scoring
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.detectors.torchvision_models import load_torchvision
+from patchbench.defenses.adyolo import AdYOLO
 from tests.benchmark.detectors.checks import IMAGES, assert_can_be_attacked, uninitialised
 from tests.helpers import TINY
 

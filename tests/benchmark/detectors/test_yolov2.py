@@ -2,18 +2,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchmark.compute import Compute
-from benchmark.data.dataset import Annotation, Truth
-from benchmark.data.frames import Frames, stack
-from benchmark.data.scenes import drawn_scenes
-from benchmark.data.splits import Splits
-from benchmark.data.voc import VOC_CLASSES
-from benchmark.detectors.networks import BODIES
-from benchmark.detectors.weights import M0, load_yolov2, read_card
-from benchmark.detectors.yolov2 import YOLOv2
-from benchmark.errors import UserError
-from benchmark.evaluation import detect_all
-from benchmark.suite import load_suite
+from patchbench.benchmark.config.suite import load_suite
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.data.dataset import Annotation, Truth
+from patchbench.benchmark.data.formats.voc import VOC_CLASSES
+from patchbench.benchmark.data.frames import Frames, stack
+from patchbench.benchmark.data.scenes import drawn_scenes
+from patchbench.benchmark.data.splits import Splits
+from patchbench.benchmark.detectors.networks import BODIES
+from patchbench.benchmark.detectors.weights import M0, load_yolov2, read_card
+from patchbench.benchmark.detectors.yolov2 import YOLOv2
+from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.methods.evaluation import detect_all
 from tests.helpers import people
 
 CPU = torch.device("cpu")

@@ -1,0 +1,1 @@
+"""What a user can name and set: suites, specs, options and registries."""

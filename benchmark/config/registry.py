@@ -1,0 +1,189 @@
+"""What can be named: built-ins, installed plugins, dropped-in files and `FILE.py:NAME`."""
+
+import os
+import pkgutil
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from operator import attrgetter
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from patchbench.benchmark import PRODUCT
+from patchbench.benchmark.config.specs import BETWEEN_SPECS, Spec
+from patchbench.benchmark.core.errors import UserError, blaming, unknown_name
+
+_BUILT_IN = "builtin."
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`target` is `module:attribute` or a file, imported on first use. `all` leaves out an
+    entry that needs options, or long training of its own. What a `remote` entry gives can change
+    though nothing on this machine has."""
+
+    target: str
+    help: str
+    in_all: bool = True
+    remote: bool = False
+
+
+@dataclass(eq=False)
+class PluginFile:
+    """It imports from its own folder, from above its package if it is in one, and from `home`,
+    where the command was run. An installed plugin has a `module` name.
+
+    `sources` keeps each Python file as it was first read, so that an edit does not disturb a run
+    that has begun. `reads` has every file that it has read. `mirror` stands for the root of the
+    file system on a machine that lacks `path`.
+    """
+
+    path: Path
+    home: Path
+    module: str | None = None
+    mirror: Path | None = None
+    sources: dict[str, bytes] = field(default_factory=dict)
+    reads: set[str] = field(default_factory=set)
+    last_import: Any = None
+
+
+@dataclass(frozen=True)
+class Registry:
+    """`groups` are names for several entries. `pinned` has plugins' files, by name."""
+
+    kind: str
+    built_in: dict[str, Entry]
+    groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    stacks: bool = False
+    pinned: Mapping[str, PluginFile] = field(default_factory=dict)
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return self.built_in | {n: e for n, e in self._users.items() if n not in self.built_in}
+
+    def parse(self, text: str, typed: bool = True) -> Spec:
+        """A name that the user has `typed` must not be both a built-in's and a plugin's."""
+        spec = Spec.parse_stack(text) if self.stacks else Spec.parse(text)
+        parts = tuple(self._known(part, typed) for part in spec.parts)
+        return Spec("+".join(map(str, parts)), (), parts) if spec.layers else parts[0]
+
+    def select(self, values: Iterable[str]) -> list[Spec]:
+        """Expand repeated options, comma lists, groups and `all`, keeping the first of repeats."""
+        specs: list[Spec] = []
+        for text in (text.strip() for value in values for text in BETWEEN_SPECS.split(value)):
+            if text == "all":
+                specs += [Spec(name) for name, entry in self.entries.items() if entry.in_all]
+            else:
+                specs += map(Spec, self.groups[text]) if text in self.groups else [self.parse(text)]
+        return list(dict.fromkeys(specs))
+
+    def source(self, spec: Spec) -> PluginFile:
+        """The file of something that is not built in."""
+        if spec.name in self.pinned:
+            return self.pinned[spec.name]
+        target = spec.plugin[0] if spec.plugin else self.entries[spec.name].target
+        if target.endswith(".py"):
+            return PluginFile(Path(target).resolve(), Path.cwd())
+        with blaming(f"The installed {self.kind} {spec.name}", ImportError):
+            module = find_spec(target.partition(":")[0])
+            if module is None or module.origin is None:
+                raise ImportError(f"there is no module for its entry point, {target}")
+        return PluginFile(Path(module.origin), Path.cwd(), module.name)
+
+    def member(self, spec: Spec, module: ModuleType) -> tuple[str, Any]:
+        """The name and the value of what a plugin's `spec` picks from its module."""
+        source = self.source(spec)
+        if source.module and (name := self.entries[spec.name].target.partition(":")[2]):
+            return name, attrgetter(name)(module)
+        name = _pick(module, spec.plugin[1] if spec.plugin else None, source.path)
+        return name, getattr(module, name)
+
+    def resolve(self, spec: Spec) -> Any:
+        """The function or class of a built-in."""
+        return pkgutil.resolve_name(self.built_in[spec.name].target)
+
+    def is_static(self, spec: Spec) -> bool:
+        """Whether our code and `key` decide all that it does, so that it need not run to tell."""
+        entries = (self.built_in.get(part.name) for part in spec.parts)
+        return all(entry and not entry.remote for entry in entries)
+
+    def key(self, spec: Spec) -> list[object]:
+        """Its names and options, with the content of each file that an option names."""
+        return [
+            [part.name, [(name, option_content(value) or value) for name, value in part.options]]
+            for part in spec.parts
+        ]
+
+    def _known(self, spec: Spec, typed: bool) -> Spec:
+        name = spec.name.removeprefix(_BUILT_IN)
+        if name in self.built_in:
+            if typed and name == spec.name and (rival := self._users.get(name)):
+                raise UserError(
+                    f"{name} names both a built-in {self.kind} and {rival.target}. For the "
+                    f"first, write {_BUILT_IN}{name}. For yours, write its path or rename it."
+                )
+            return replace(spec, name=name)
+        if spec.name in self.pinned:
+            return spec
+        if spec.plugin and not os.path.isfile(spec.plugin[0]):
+            raise UserError(f"There is no file {spec.plugin[0]} in {Path.cwd()}.")
+        if not (spec.plugin or spec.name in self.entries):
+            unknown = unknown_name(self.kind, spec.name, [*self.entries, *self.groups])
+            raise UserError(f"{unknown} Put a path that has , = + or : in 'single quotes'.")
+        return spec
+
+    @property
+    def _users(self) -> dict[str, Entry]:
+        return self._installed | self._dropped_in(Path.cwd()) | self._dropped_in(PRODUCT)
+
+    @property
+    def _installed(self) -> dict[str, Entry]:
+        from importlib.metadata import entry_points
+
+        return {
+            point.name: Entry(point.value, f"Installed: {point.value}", in_all=False)
+            for point in entry_points(group=f"patchbench.{self.kind}s")
+        }
+
+    def _dropped_in(self, root: Path) -> dict[str, Entry]:
+        """Beside ours, such a file is in `all`. In the working folder it may be anything."""
+        ours = {re.split(r"[.:]", entry.target)[-2] for entry in self.built_in.values()}
+        return {
+            file.stem: Entry(str(file), f"From {file}", in_all=root == PRODUCT)
+            for file in sorted((root / f"{self.kind}s").glob("[!_.]*.py"))
+            if root.resolve() != PRODUCT.resolve() or file.stem not in ours
+        }
+
+
+def _pick(module: ModuleType, member: str | None, path: Path) -> str:
+    """With no name given: the one thing that the file defines, or the one named after it."""
+    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    defined = [
+        n for n, value in public.items() if getattr(value, "__module__", "") == module.__name__
+    ]
+    if member:
+        if not hasattr(module, member):
+            raise UserError(f"In {path.name}: {unknown_name('name', member, defined)}")
+        return member
+    namesakes = [
+        n for n in defined if n.lower().replace("_", "") == path.stem.lower().replace("_", "")
+    ]
+    methods = [n for n in defined if hasattr(public[n], "build") or hasattr(public[n], "fit")]
+    for names in (namesakes, methods, defined):
+        if len(names) == 1:
+            return names[0]
+    raise UserError(
+        f"{path} defines {', '.join(defined) or 'no function or class'}. "
+        f"Name one, as {path.name}:NAME."
+    )
+
+
+def option_content(option: str) -> object:
+    """An option may name a file or a folder, and then what is there counts."""
+    from patchbench.benchmark.core.hashing import file_digest, files_stamp
+
+    if os.path.isdir(option):
+        return files_stamp(Path(option).resolve().rglob("*"))
+    return file_digest(Path(option)) if os.path.isfile(option) else None

@@ -1,0 +1,122 @@
+"""The sections of a suite: the threat model, the scoring rules and the budgets."""
+
+import unicodedata
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    model_validator,
+)
+
+from patchbench.benchmark.core.limits import BATCH, PATCH_SIDE, REPEATS, STEPS
+
+
+def class_name(label: str) -> str:
+    """One spelling per class, since classes match by name."""
+    name = " ".join(unicodedata.normalize("NFKC", label).lower().split())
+    return "person" if name.startswith("pasperson") else name
+
+
+APRule = Literal["voc", "voc07", "coco"]
+# Where patches go: on every target, once in the top left corner, or once away from all targets.
+Siting = Literal["person", "image", "background"]
+BodyName = Literal["compact", "darknet19"]
+ClassName = Annotated[str, AfterValidator(class_name)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+ImageSide = Annotated[int, Field(ge=32, le=2048, multiple_of=32)]
+Steps = Annotated[int, Field(gt=0, le=STEPS)]
+Batch = Annotated[int, Field(gt=0, le=BATCH)]
+
+
+class Settings(BaseModel):
+    """Immutable, and strict about misspelt keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Threat(Settings):
+    """What an attacker may do. Each range is drawn from uniformly, for every box."""
+
+    target: ClassName = "person"
+    scale: Annotated[float, Field(gt=0, le=1)] = 0.2
+    lift: Annotated[float, Field(ge=-0.5, le=0.5)] = 0.1
+    rotation: Annotated[float, Field(ge=0, le=180)] = 20
+    contrast: Fraction = 0.2
+    brightness: Fraction = 0.1
+    noise: Fraction = 0.1
+    perspective: Annotated[float, Field(ge=0, le=0.3)] = 0
+    blur: Annotated[float, Field(ge=0, le=1.5)] = 0
+    lighting: Annotated[float, Field(ge=0, le=0.5)] = 0
+    printable: bool = False
+    jpeg: Annotated[int, Field(ge=1, le=100)] | None = None
+    palette: str | None = None
+
+
+# What each named threat model adds to a suite's own.
+THREATS: dict[str, dict[str, object]] = {
+    "digital": {},
+    "physical": {"perspective": 0.15, "blur": 1.0, "lighting": 0.15, "printable": True, "jpeg": 75},
+}
+
+
+class Scoring(Settings):
+    image_size: ImageSide = 416
+    score_floor: Fraction = 0.01
+    nms_iou: Fraction = 0.45
+    match_iou: Annotated[float, Field(gt=0, le=1)] = 0.5
+    ap_rule: APRule = "voc"
+    threshold: Fraction = 0.5
+
+
+class Fitting(Settings):
+    """The optimiser of the shared attack loop."""
+
+    steps: Steps = 2000
+    batch: Batch = 4
+    resolution: Annotated[int, Field(ge=2, le=PATCH_SIDE)] = 48
+    rate: PositiveFloat = 0.25
+    schedule: Literal["cosine", "constant", "stepped"] = "cosine"
+    amsgrad: bool = False
+    median: Literal[1, 3, 5, 7] = 1
+    nps_weight: NonNegativeFloat = 0.01
+    tv_weight: NonNegativeFloat = 2.5
+    tv_floor: NonNegativeFloat = 0.1
+
+
+class PatchSet(Settings):
+    """Inria-Patch: `runs` fits against each of M0 to M`rounds`. Each model's last goes to P1."""
+
+    rounds: Annotated[int, Field(ge=0, le=20)] = 3
+    runs: Annotated[int, Field(ge=2, le=100)] = 5
+    steps: Steps = 800
+
+
+class Stage(Settings):
+    size: ImageSide
+    steps: Steps
+
+
+class Training(Settings):
+    """A run of the shared training loop: one learning-rate schedule over all the stages."""
+
+    stages: Annotated[tuple[Stage, ...], Field(min_length=1)]
+    batch: Batch = 16
+    rate: PositiveFloat = 1e-3
+    weight_decay: NonNegativeFloat = 0.05
+    freeze_early: bool = True
+    i0_repeats: Annotated[int, Field(ge=0, le=REPEATS)] = 2
+
+    @property
+    def steps(self) -> int:
+        return sum(stage.steps for stage in self.stages)
+
+    @model_validator(mode="after")
+    def _within_the_limit(self) -> Self:
+        if self.steps > STEPS:
+            raise ValueError(f"its stages have {self.steps:,} steps, over the limit of {STEPS:,}")
+        return self

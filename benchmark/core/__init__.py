@@ -1,0 +1,1 @@
+"""What everything needs: errors, limits, digests, progress, and the store."""

@@ -1,0 +1,62 @@
+"""A detector's final boxes, and how boxes overlap. Neither needs torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from patchbench.benchmark.data.dataset import Box
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """One image's final boxes: N x 4, with N scores and N class names."""
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Sequence[tuple[Box, float, str]]) -> "Detections":
+        return cls(
+            np.array([box for box, _, _ in rows], dtype=float).reshape(-1, 4),
+            np.array([score for _, score, _ in rows], dtype=float),
+            np.array([label for _, _, label in rows], dtype=str),
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence["Detections"]) -> "Detections":
+        columns = zip(*(vars(part).values() for part in (cls.of([]), *parts)), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+    def rows(self) -> list[tuple[Box, float, str]]:
+        boxes = map(tuple, self.boxes.tolist())
+        return list(zip(boxes, self.scores.tolist(), self.labels.tolist(), strict=True))
+
+    def sure(self, label: str, threshold: float) -> "Detections":
+        return self[(self.labels == label) & (self.scores >= threshold)]
+
+    def __getitem__(self, keep: np.ndarray) -> "Detections":
+        return Detections(self.boxes[keep], self.scores[keep], self.labels[keep])
+
+
+def share_inside(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return shared_over(boxes, others, np.True_)
+
+
+def iou(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return shared_over(boxes, others, np.False_)
+
+
+def shared_over(
+    boxes: np.ndarray, others: np.ndarray, own_area: np.ndarray | np.bool_
+) -> np.ndarray:
+    """The area that each pair shares, over the box's own area or else over their union."""
+    found, true = boxes[:, None], others[None]
+    sides = np.minimum(found[..., 2:], true[..., 2:]) - np.maximum(found[..., :2], true[..., :2])
+    shared = sides.clip(min=0).prod(axis=2)
+    found_area, true_area = ((b[..., 2:] - b[..., :2]).prod(axis=2) for b in (found, true))
+    whole = np.where(own_area, found_area, found_area + true_area - shared)
+    overlaps = np.zeros(shared.shape)
+    np.divide(shared, whole, out=overlaps, where=whole > 0)
+    return overlaps

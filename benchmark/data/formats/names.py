@@ -1,0 +1,18 @@
+"""Files of class names, one a line."""
+
+from pathlib import Path
+
+from patchbench.benchmark.config.settings import class_name
+from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.limits import SETTINGS_BYTES, read_text
+
+
+def read_names(path: Path) -> list[str]:
+    with blaming(path):
+        names = [class_name(line) for line in read_text(path, SETTINGS_BYTES).rstrip().splitlines()]
+    if not all(names or [""]):
+        line = [*names, ""].index("") + 1
+        raise UserError(
+            f"{path}, line {line}: it is empty, which would shift the classes after it."
+        )
+    return names

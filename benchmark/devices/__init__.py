@@ -1,0 +1,1 @@
+"""Where tensors live: the device and its precision, and plugins on a GPU."""

@@ -1,0 +1,1 @@
+"""The attack and defense contracts, and all that they are given to work with."""

@@ -1,0 +1,143 @@
+"""What attacks and defenses work with: the training side of the data, and the shared loops."""
+
+import copy
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from pydantic_core import to_jsonable_python
+from torch import Tensor
+
+from patchbench.benchmark.config.settings import Siting, Training
+from patchbench.benchmark.config.suite import Suite
+from patchbench.benchmark.core.provenance import code_digest, home_of, model_key
+from patchbench.benchmark.core.store import Store, write_atomically
+from patchbench.benchmark.data.dataset import Dataset, Sample
+from patchbench.benchmark.data.frames import Frame, Frames
+from patchbench.benchmark.detectors.base import Detector, Learner
+from patchbench.benchmark.detectors.seen import add_seen
+from patchbench.benchmark.detectors.weights import load_weights, save_weights
+from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.optim import training
+from patchbench.benchmark.optim.fitting import Fit, PatchFitter
+from patchbench.benchmark.optim.losses import Objective
+from patchbench.benchmark.threat.patches import load_patch, patch_fingerprint, save_patch
+from patchbench.benchmark.threat.printability import threat_key
+
+T = TypeVar("T", bound=Learner)
+
+
+class FrameEdit(Protocol):
+    """Alters I0's images as a detector trains on them."""
+
+    @property
+    def key(self) -> object:
+        """Everything that decides the edit, for the store."""
+
+    def __call__(self, frame: Frame, rng: np.random.Generator) -> Frame: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    """Holds no test data. `training_data` gives I0 less its held-out part, then the rest.
+
+    With `retrain`, nothing that is shipped may stand in for training. `plugin` is a digest of
+    the user's code that holds this context, whose `store` keeps that code's work apart.
+    """
+
+    suite: Suite
+    i0: Dataset
+    training_data: Callable[[], list[Dataset]]
+    store: Store
+    compute: Compute
+    seed: int
+    retrain: bool = False
+    frames: Frames = field(default_factory=Frames)
+    plugin: str = ""
+    siting: Siting = "person"
+
+    def with_fitting(self, **changes: object) -> "Context":
+        return replace(self, suite=self.suite.changed({"fitting": changes}))
+
+    def fitting_key(self, detector: Detector, objective: str, run: int = 0) -> dict[str, object]:
+        """All that decides a patch which is fitted against `detector`."""
+        suite = self.suite
+        return {
+            "code": code_digest(__name__),
+            "detector": model_key(detector),
+            "objective": objective,
+            "data": self.i0.fingerprint,
+            "threat": threat_key(suite.threat),
+            "fitting": suite.fitting,
+            "scoring": suite.scoring,
+            "seed": [self.seed, run],
+            "compute": str(self.compute),
+        }
+
+    def fit_patch(
+        self, detector: Detector, objective: Objective, run: int = 0, start: Tensor | None = None
+    ) -> Fit:
+        """A patch against `detector`, from the store if it is there. Each `run` is independent."""
+        key = self.fitting_key(detector, objective.name, run)
+        key["loss"] = code_digest(home_of(objective.loss))
+        if start is not None:
+            key["start"] = patch_fingerprint([start])
+
+        def make(folder: Path) -> None:
+            seed = self.seed, run
+            fitter = PatchFitter(
+                detector, objective, self.i0, self.suite, self.compute, self.frames, seed, start
+            )
+            fitter.run(folder).save(folder)
+
+        return Fit.load(self.store.fetch("patches", key, make))
+
+    def find_patch(self, detector: Detector, method: str, find: Callable[[Path], Tensor]) -> Tensor:
+        """The same, for an attack with a loop of its own. `find` gets a folder to resume from."""
+        key = self.fitting_key(detector, method) | {"search": code_digest(home_of(find))}
+        folder = self.store.fetch(
+            "patches", key, lambda draft: save_patch(find(draft), draft / "patch.png")
+        )
+        return load_patch(folder / "patch.png")
+
+    def train(self, start: T, recipe: Training, edit: FrameEdit | None = None) -> T:
+        """A trained copy of `start`, from the store if it is there. It carries its `recipe`."""
+        own, *others = datasets = self.training_data()
+        size = self.suite.scoring.image_size
+        key: dict[str, Any] = {
+            "start": start.fingerprint(),
+            "training": recipe,
+            "image_size": size,
+            "data": {  # Two folders can have one name.
+                name: "+".join(d.fingerprint for d in datasets if d.name == name)
+                for name in (dataset.name for dataset in datasets)
+            },
+            "edit": edit.key if edit else None,
+            "seed": self.seed,
+            "compute": str(self.compute),
+        }
+        editable = set(own.samples)
+
+        def load(sample: Sample, rng: np.random.Generator) -> Frame:
+            if edit and sample in editable:
+                return edit(self.frames.load(sample, size), rng)
+            return self.frames.load(sample, min(size, max(sample.width, sample.height)))
+
+        def make(folder: Path) -> None:
+            samples = [*own.samples] * recipe.i0_repeats + [s for d in others for s in d.samples]
+            model = copy.deepcopy(start)
+            data = training.TrainingSet(samples, load)
+            seconds = training.train(model, data, recipe, self.seed, self.compute, folder)
+            save_weights(model, folder / "weights.safetensors")
+            write_atomically(folder / "cost.json", json.dumps({"seconds": seconds}).encode())
+
+        code = [model_key(start), code_digest(__name__, home_of(edit))]
+        folder = self.store.fetch("models", key | {"code": code}, make)
+        trained = copy.deepcopy(start).eval()
+        load_weights(trained, folder / "weights.safetensors")
+        trained.recipe = to_jsonable_python(key) | json.loads((folder / "cost.json").read_bytes())
+        add_seen(trained, datasets if recipe.i0_repeats else others)
+        return trained

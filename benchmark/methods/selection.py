@@ -1,0 +1,43 @@
+"""Choose among an attack's patches, through the real defense, on images of I0."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from patchbench.benchmark.core.progress import track
+from patchbench.benchmark.core.provenance import code_digest
+from patchbench.benchmark.core.store import write_atomically
+from patchbench.benchmark.data.dataset import Dataset
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.evaluation import evaluate, evaluation_key
+from patchbench.benchmark.threat.patches import patch_fingerprint
+
+SELECTION_IMAGES = 128
+
+
+def strongest(
+    patches: Sequence[Tensor], detector: Detector, context: Context, among: Dataset | None = None
+) -> Tensor:
+    """The patch that leaves the lowest AP on a part of `among`, by default of I0.
+
+    A lower loss need not mean a lower AP.
+    """
+    suite, images = context.suite, (among or context.i0).pick(SELECTION_IMAGES, "selection")
+    # A run of few steps repeats its snapshots.
+    distinct = list({patch_fingerprint([patch]): patch for patch in patches}.values())
+
+    def make(folder: Path) -> None:
+        aps = [
+            evaluate(detector, images, [patch], context, shown=False)
+            .score(suite.threat.target, suite.scoring)
+            .ap
+            for patch in track(distinct, "Choosing the strongest patch", len(distinct))
+        ]
+        write_atomically(folder / "ap.json", json.dumps(aps).encode())
+
+    key = evaluation_key(detector, images, distinct, context) | {"code": code_digest(__name__)}
+    aps = json.loads((context.store.fetch("selections", key, make) / "ap.json").read_bytes())
+    return distinct[min(reversed(range(len(aps))), key=lambda index: aps[index] or 0)]

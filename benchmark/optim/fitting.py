@@ -1,0 +1,215 @@
+"""The one attack loop: a single patch, fitted over all images and transforms."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+from torch.nn.functional import pad
+
+from patchbench.benchmark.config.suite import Suite
+from patchbench.benchmark.core.hashing import stream
+from patchbench.benchmark.core.store import write_atomically
+from patchbench.benchmark.data.dataset import Dataset
+from patchbench.benchmark.data.frames import Frame, Frames, by_shape, draw_batch, stack
+from patchbench.benchmark.detectors.base import Detector, differentiable
+from patchbench.benchmark.detectors.randomness import DRAWS, is_random, seeded
+from patchbench.benchmark.devices.compute import Compute, upload
+from patchbench.benchmark.devices.portability import portable
+from patchbench.benchmark.optim.checkpoint import Checkpoint
+from patchbench.benchmark.optim.gradients import Probe, exposed
+from patchbench.benchmark.optim.losses import Objective, Targets
+from patchbench.benchmark.optim.training import cosine_rate
+from patchbench.benchmark.optim.windowed import WindowedDetector
+from patchbench.benchmark.threat.pasting import Paster
+from patchbench.benchmark.threat.patches import load_patch, save_patch
+from patchbench.benchmark.threat.placement import PATCH_CLASS, Footprint, draw_footprint
+from patchbench.benchmark.threat.printability import non_printability, total_variation
+
+SNAPSHOTS = 10
+_EPOCHS_PER_DROP = 50
+_FEWEST_TO_JUDGE = 20
+_MATTERS = 0.05
+
+
+class History(BaseModel):
+    """The loss at each step: J_obj alone, and with the printing losses.
+
+    `surrogate` says that the gradient was not the defense's true one. It was averaged over
+    `draws` runs of the defense.
+    """
+
+    objective: list[float]
+    total: list[float]
+    seconds: float
+    surrogate: bool = False
+    draws: int = 1
+
+    def is_still_falling(self) -> bool:
+        """Whether the last fifth of the run is lower than the fifth before, beyond doubt and by
+        enough to matter."""
+        fifth = len(self.objective) // 5
+        if fifth < _FEWEST_TO_JUDGE:
+            return True
+        before, last = np.reshape(self.objective[-2 * fifth :], (2, fifth))
+        doubt = 2 * np.sqrt((before.var() + last.var()) / fifth)
+        return bool(before.mean() - last.mean() > max(doubt, _MATTERS * abs(before.mean())))
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The patch at each tenth of the run."""
+
+    snapshots: list[Tensor]
+    history: History
+
+    @property
+    def patch(self) -> Tensor:
+        return self.snapshots[-1]
+
+    def save(self, folder: Path) -> None:
+        for index, snapshot in enumerate(self.snapshots):
+            save_patch(snapshot, folder / f"snapshot-{index}.png")
+        write_atomically(folder / "history.json", self.history.model_dump_json().encode())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Fit":
+        snapshots = [load_patch(folder / f"snapshot-{index}.png") for index in range(SNAPSHOTS)]
+        return cls(snapshots, History.model_validate_json((folder / "history.json").read_bytes()))
+
+
+class PatchFitter:
+    def __init__(
+        self,
+        detector: Detector,
+        objective: Objective,
+        dataset: Dataset,
+        suite: Suite,
+        compute: Compute,
+        frames: Frames,
+        seed: tuple[int, int],
+        start: Tensor | None = None,
+    ) -> None:
+        compute = detector.precision(compute)
+        self._objective, self._suite, self._compute = objective, suite, compute
+        self._frames, self._seed = frames, seed
+        self._classes = detector.classes
+        dataset.require(suite.threat.target)
+        attacked = dataset.showing(suite.threat.target).samples
+        self._groups = by_shape(attacked, suite.scoring.image_size)
+
+        fitting = suite.fitting
+        self._paster = Paster(suite.threat, compute.device)
+        self._epoch = max(1, len(attacked) // fitting.batch)
+        shape = (3, fitting.resolution, fitting.resolution)
+        # The first run starts from grey, as Thys's does. Further ones start from noise, to differ.
+        noise = stream("start", seed).random(shape)
+        if start is None:
+            start = torch.from_numpy(noise if seed[1] else np.full(shape, 0.5))
+        self.pixels = start.to(compute.device, torch.float32, copy=True).requires_grad_()
+        self._optimiser = torch.optim.Adam([self.pixels], fitting.rate, amsgrad=fitting.amsgrad)
+
+        frozen, self._surrogate, self._draws = detector.frozen(compute), False, 1
+        if detector.identity or detector.wrapped():  # A bare network has nothing to hide.
+            probe = self._probe(torch.tensor(noise, dtype=torch.float32, device=compute.device))
+            with compute.autocast():
+                self._draws = DRAWS if is_random(frozen, probe.images[:1], suite.scoring) else 1
+                frozen, self._surrogate = exposed(frozen, probe)
+        self._detector = differentiable(frozen)
+        # On a GPU, a launch for each crop costs more than the whole batch does.
+        on_cpu = compute.device.type == "cpu" and torch.backends.mkldnn.is_available()
+        split = self._detector.split() if on_cpu else None
+        self._windowed = WindowedDetector(split) if split else None
+
+    def run(self, folder: Path) -> Fit:
+        """Fit the patch, resuming from `folder`."""
+        steps = self._suite.fitting.steps
+        losses = self.pixels.new_zeros(steps, 2)
+        snapshots = self.pixels.new_zeros(SNAPSHOTS, *self.pixels.shape)
+        state = {"pixels": self.pixels, "losses": losses, "snapshots": snapshots}
+        checkpoint = Checkpoint(folder, state, self._optimiser)
+        for step in checkpoint.steps(steps, "Fitting a patch"):
+            losses[step] = self.step(step)
+            due = slice(step * SNAPSHOTS // steps, (step + 1) * SNAPSHOTS // steps)
+            if due.stop > due.start:
+                snapshots[due] = self._filtered().detach()
+        if not (losses.isfinite().all() and snapshots.isfinite().all()):
+            raise FloatingPointError("the attack's loss or gradient became NaN or infinite")
+        objective, total = losses.T.tolist()
+        history = History(
+            objective=objective,
+            total=total,
+            seconds=checkpoint.seconds,
+            surrogate=self._surrogate,
+            draws=self._draws,
+        )
+        return Fit(list(snapshots.cpu()), history)
+
+    def step(self, number: int) -> Tensor:
+        """One update. Returns J_obj and the total loss, without waiting for the device."""
+        fitting = self._suite.fitting
+        objective = self.objective(number)
+        smoothness = (fitting.tv_weight * total_variation(self.pixels)).clamp(min=fitting.tv_floor)
+        printability = fitting.nps_weight * non_printability(self.pixels, self._paster.palette)
+        total = objective + smoothness + printability
+        self._optimiser.zero_grad()
+        total.backward(inputs=[self.pixels])  # A plugin's own weights need no gradient.
+        self._optimiser.param_groups[0]["lr"] = self._rate(number)
+        self._optimiser.step()
+        self.pixels.detach().clamp_(0, 1)
+        return torch.stack([objective, total]).detach()
+
+    def objective(self, number: int) -> Tensor:
+        """J_obj on the images and transforms of one step. A batch is of one shape."""
+        frames, footprints = self._batch(number, self._suite.fitting.batch)
+        images = self._paster.paste(
+            stack(frames, self._compute.device), self._filtered(), footprints
+        )
+        targets, losses = self._targets(frames), []
+        with seeded("fitting", self._seed, number):
+            for _ in range(self._draws):
+                with self._compute.autocast():
+                    if self._windowed:
+                        candidates = self._windowed.candidates(images, frames, footprints)
+                    else:
+                        candidates = self._detector.candidates(images)
+                losses.append(portable(self._objective.loss)(candidates, targets))
+        return torch.stack(losses).mean()
+
+    def _batch(self, number: int, batch: int) -> tuple[list[Frame], list[Footprint]]:
+        rng = stream("fitting", self._seed, number)
+        samples = draw_batch(self._groups, batch, rng)
+        frames = self._frames.load_all(samples, self._suite.scoring.image_size)
+        return frames, [draw_footprint(frame, self._suite.threat, rng) for frame in frames]
+
+    def _targets(self, frames: list[Frame]) -> Targets:
+        target, classes = self._suite.threat.target, self._classes
+        boxes = [frame.truth.counted(target).astype(np.float32) for frame in frames]
+        return Targets(
+            [upload(labelled, self._compute.device) for labelled in boxes],
+            classes.index(target),
+            classes.index(PATCH_CLASS) if PATCH_CLASS in classes else None,
+        )
+
+    def _probe(self, patch: Tensor) -> Probe:
+        frames, footprints = self._batch(-1, self._suite.fitting.batch)
+        clean = stack(frames, self._compute.device)
+        images = self._paster.paste(clean.clone(), patch, footprints)
+        covered = (images != clean).any(dim=1, keepdim=True)
+        return Probe(images, covered, self._targets(frames), self._suite.scoring)
+
+    def _rate(self, step: int) -> float:
+        fitting = self._suite.fitting
+        if fitting.schedule == "cosine":
+            return cosine_rate(fitting.rate, step / fitting.steps)
+        drops = step // (self._epoch * _EPOCHS_PER_DROP) if fitting.schedule == "stepped" else 0
+        return fitting.rate * 0.1**drops
+
+    def _filtered(self) -> Tensor:
+        size = self._suite.fitting.median
+        if size == 1:
+            return self.pixels
+        padded = pad(self.pixels, [size // 2] * 4, "replicate")
+        return padded.unfold(1, size, 1).unfold(2, size, 1).flatten(3).median(3).values

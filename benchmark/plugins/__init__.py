@@ -1,0 +1,1 @@
+"""Users' code: imported, watched, probed, and kept to the contracts."""

@@ -1,0 +1,94 @@
+"""Try a plugin's detector on a few drawn scenes, to tell it from others and to test it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchbench.benchmark import SHIPPED
+from patchbench.benchmark.config.settings import Scoring, Threat
+from patchbench.benchmark.core.hashing import stream
+from patchbench.benchmark.data.frames import Frames, stack
+from patchbench.benchmark.data.scenes import drawn_scenes
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.randomness import is_random, seeded
+from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.methods.evaluation import check_detections
+from patchbench.benchmark.threat.pasting import Paster
+from patchbench.benchmark.threat.patches import load_patch
+from patchbench.benchmark.threat.placement import draw_footprint
+
+_PATCH = SHIPPED / "inria-patch" / "m0-run0-snapshot4.png"
+_FLOOR, _BEST = 1e-3, 8
+_ROUNDING = 1e-4  # Scores may differ by this much, and be the same.
+_DECIMALS = 2  # As many as devices agree on.
+_FAULTS = (
+    "An image's result depends on the images before it. Keep nothing from one call to the next.",
+    "An image's result depends on the rest of its batch. Take means, minima and maxima over each "
+    "image alone, and put networks in eval mode.",
+)
+
+
+@dataclass(frozen=True)
+class Probe:
+    scoring: Scoring
+    compute: Compute
+
+    def answers(self, detector: Detector, noisy_neighbour: bool = False) -> np.ndarray:
+        """The best scores of a neighbour, of a patched image after it, and of that beside it."""
+        patched, clean, noisy = _scenes(self.scoring.image_size).to(self.compute.device).split(1)
+        neighbour = noisy if noisy_neighbour else clean
+        exact, scores = self.compute.exact, []
+        frozen = detector.frozen(exact)
+        for images in (neighbour, patched, torch.cat([neighbour, patched])):
+            with seeded("probe"), torch.no_grad(), exact.autocast():
+                found = frozen.detect(images.clone(), self._lenient)
+            check_detections(found, len(images))
+            scores.append(np.sort(np.pad(found[-1].scores, (0, _BEST)))[-_BEST:])
+        return np.stack(scores)
+
+    def outputs(self, detector: Detector, answers: np.ndarray) -> list[list[float]] | None:
+        """What a fingerprint can rest on, which a random detector's answers are not."""
+        image, exact = _scenes(self.scoring.image_size)[:1], self.compute.exact
+        with exact.autocast():
+            random = is_random(detector.frozen(exact), image.to(exact.device), self.scoring)
+        return None if random else answers.round(_DECIMALS).tolist()
+
+    def inconsistency(self, answers: np.ndarray, remake: Callable[[], Detector]) -> str:
+        """Why one image gets different results, if it does. `remake` starts again from nothing.
+
+        Both histories are of one length, so that a random detector draws the same numbers in each.
+        """
+
+        def differing(noisy_neighbour: bool) -> list[bool]:
+            again = self.answers(remake(), noisy_neighbour)
+            return list(np.abs(again - answers).max(axis=1)[1:] > _ROUNDING)
+
+        faults = differing(noisy_neighbour=True)
+        # With a generator that nothing seeds, even the same history gives other answers.
+        if not any(faults) or any(differing(noisy_neighbour=False)):
+            return ""
+        return _FAULTS[faults.index(True)]
+
+    @property
+    def _lenient(self) -> Scoring:
+        return self.scoring.model_copy(update={"score_floor": _FLOOR})
+
+
+def inconsistency(detector: Detector) -> str:
+    """What the probe found wrong with any plugin within it."""
+    return next(filter(None, (getattr(m, "inconsistency", "") for m in detector.modules())), "")
+
+
+@cache
+def _scenes(size: int) -> Tensor:
+    """Of one shape: a scene with a real patch, a clean one, and a dark one full of noise."""
+    first, *others = Frames().load_all(drawn_scenes("probe", 3).samples, size)
+    footprint = draw_footprint(first, Threat(), stream("probe"))
+    patched = Paster(Threat()).patched(first, load_patch(_PATCH), footprint)
+    images = stack([patched, *others], torch.device("cpu"))
+    images[2] = 0.4 * (images[2] + torch.from_numpy(stream("probe").random(images[2].shape)))
+    return images

@@ -1,0 +1,251 @@
+"""One cell of the grid: run the attack on the defense, score both splits, and draw."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from patchbench.benchmark import __version__
+from patchbench.benchmark.config.suite import Suite
+from patchbench.benchmark.core.hashing import digest
+from patchbench.benchmark.core.provenance import code_digest, model_key, versions
+from patchbench.benchmark.data.dataset import Dataset
+from patchbench.benchmark.methods.contracts import Patches
+from patchbench.benchmark.methods.evaluation import Evaluation, evaluate
+from patchbench.benchmark.plugins.probing import inconsistency
+from patchbench.benchmark.run.job import Cell
+from patchbench.benchmark.run.pictures import draw_gallery, draw_loss_curve, draw_sheet
+from patchbench.benchmark.run.workbench import Workbench
+from patchbench.benchmark.scoring.flags import (
+    ABOVE_CLEAN,
+    FITTED_ELSEWHERE,
+    INCONSISTENT,
+    MARGIN,
+    NO_EFFECT,
+    NOT_CONVERGED,
+    RANDOM,
+    ZERO_GRADIENT,
+)
+from patchbench.benchmark.scoring.metrics import mistaken_share, resampled_aps, seen_objects
+from patchbench.benchmark.scoring.records import (
+    SUFFIX,
+    DataUsed,
+    Protocol,
+    Record,
+    SplitName,
+    StoredCell,
+    read_record,
+)
+from patchbench.benchmark.threat.patches import load_patch, patch_fingerprint, save_patch
+from patchbench.benchmark.threat.placement import PATCH_CLASS
+from patchbench.benchmark.threat.printability import threat_key
+
+_GLANCE = 2
+
+
+class _Origin(NamedTuple):
+    """How a patch was fitted. It stays true when the patch is scored again."""
+
+    attack_version: int
+    surrogate_gradient: bool
+    flags: list[str]
+
+
+class CellRun:
+    def __init__(self, bench: Workbench, cell: Cell) -> None:
+        self._bench, self._cell = bench, cell
+        self._scoring, self._target = bench.suite.scoring, bench.suite.threat.target
+        self._defended = bench.defended(cell.defense)
+        self._protocol = describe_protocol(bench)
+        self._made, self._origin = self._earlier(cell.earlier) if cell.earlier else self._attack()
+
+    def stored(self) -> StoredCell:
+        """Its key holds what the defense and the attack turned out to be, and not how the
+        defense was named."""
+        bench, made = self._bench, self._made
+        key = {
+            "code": code_digest(__name__),
+            "protocol": self._protocol,
+            "detectors": [model_key(bench.detector), model_key(self._defended)],
+            "attack": [str(self._cell.attack), self._origin, bool(self._cell.earlier)],
+            "patches": [patch_fingerprint(made.pixels), made.siting, digest(made.history)],
+            "seed": bench.job.seed,
+            "compute": str(bench.compute),
+        }
+        cached = bench.job.store.holds("cells", key)
+        return StoredCell(bench.job.store.fetch("cells", key, self._write).name, cached)
+
+    @property
+    def _draws(self) -> int:
+        return self._bench.traits(self._cell.defense)[0]
+
+    def _write(self, folder: Path) -> None:
+        """The cell's records and pictures."""
+        bench, made = self._bench, self._made
+        for split, dataset in datasets(bench, self._cell).items():
+            clean = self._evaluations(dataset, Patches([]))
+            attacked = self._evaluations(dataset, made)
+            self._record(split, clean, attacked).save(folder / f"{split}{SUFFIX}")
+        context = replace(bench.testing, siting=made.siting)
+        sheet = draw_sheet(dataset, clean[0], attacked[0], made.pixels, context)
+        title = f"{self._cell.defense} against {self._cell.attack}, on {dataset.name}"
+        sheet.suptitle(title, parse_math=False)
+        sheet.savefig(folder / "sheet.png")
+        if len(made.pixels) == 1:
+            save_patch(made.pixels[0], folder / "patch.png")
+        elif made.pixels:
+            draw_gallery({str(self._cell.attack): made.pixels}).savefig(folder / "gallery.png")
+        if made.history:
+            draw_loss_curve(made.history).savefig(folder / "loss.png")
+
+    def _attack(self) -> tuple[Patches, _Origin]:
+        bench, attack = self._bench, self._cell.attack
+        made = bench.attack(self._defended, attack)
+        history = made.history
+        raised = {ZERO_GRADIENT: made.blind, NOT_CONVERGED: history and history.is_still_falling()}
+        flags = [flag for flag, applies in raised.items() if applies]
+        version = bench.attacker(attack).version
+        return made, _Origin(version, bool(history and history.surrogate), flags)
+
+    def _earlier(self, file: Path) -> tuple[Patches, _Origin]:
+        record = read_record(file)
+        flags = [flag for flag in record.flags if flag in {ZERO_GRADIENT, NOT_CONVERGED}]
+        then = record.defense_fingerprint, record.seed, _conditions(record.protocol)
+        now = self._defended.fingerprint(), self._bench.job.seed, _conditions(self._protocol)
+        flags += [FITTED_ELSEWHERE] * (then != now)
+        origin = _Origin(record.attack_version, record.surrogate_gradient, flags)
+        return Patches([load_patch(file.with_name("patch.png"))], siting=record.siting), origin
+
+    def _evaluations(self, dataset: Dataset, worn: Patches) -> list[Evaluation]:
+        return [
+            self._bench.evaluate(self._defended, dataset, worn.pixels, worn.siting, draw)
+            for draw in range(self._draws)
+        ]
+
+    def _record(
+        self, split: SplitName, clean: list[Evaluation], attacked: list[Evaluation]
+    ) -> Record:
+        """AP is the mean over a random defense's draws. Counts are those of the first."""
+        bench, made, target, scoring = self._bench, self._made, self._target, self._scoring
+        before, after = ([each.score(target, scoring) for each in run] for run in (clean, attacked))
+        clean_aps, aps = ([score.ap or 0.0 for score in run] for run in (before, after))
+        seen, still_seen = (
+            seen_objects(run[0].truths, run[0].detections, target, scoring)
+            for run in (clean, attacked)
+        )
+        first, rose = attacked[0], fmean(aps) > fmean(clean_aps) + MARGIN
+        return Record(
+            defense=str(self._cell.defense),
+            attack=str(self._cell.attack),
+            split=split,
+            clean_ap=fmean(clean_aps),
+            ap=fmean(aps),
+            flags=self._flags + [ABOVE_CLEAN] * rose,
+            clean_recall=before[0].recall,
+            recall=after[0].recall,
+            clean_false_positives=before[0].false_positives,
+            false_positives=after[0].false_positives,
+            patch_ap=first.score(PATCH_CLASS, scoring).ap
+            if PATCH_CLASS in self._defended.classes
+            else None,
+            seed=bench.job.seed,
+            defense_fingerprint=self._defended.fingerprint(),
+            patch_fingerprint=patch_fingerprint(made.pixels),
+            protocol=self._protocol,
+            seconds={
+                "fitting": made.history.seconds if made.history else 0,
+                "scoring": first.seconds,
+            },
+            compute=str(bench.compute),
+            versions={
+                "patchbench": __version__,
+                **versions("torch", "torchvision", "numpy", "PIL"),
+            },
+            attack_version=self._origin.attack_version,
+            siting=made.siting,
+            surrogate_gradient=self._origin.surrogate_gradient,
+            rescored=self._cell.earlier is not None,
+            hidden=100 * float((~still_seen[seen]).mean()) if seen.any() else None,
+            decoy_rate=mistaken_share(first.truths, first.detections, PATCH_CLASS, target, scoring)
+            if made.siting == "background"
+            else None,
+            latency_ms=1000 * bench.traits(self._cell.defense)[1],
+            ap_draws=aps if self._draws > 1 else [],
+            clean_resampled=self._resampled(clean) if split == "I1" else [],
+            resampled=self._resampled(attacked) if split == "I1" else [],
+        )
+
+    def _resampled(self, draws: list[Evaluation]) -> list[float]:
+        aps = [resampled_aps(d.truths, d.detections, self._target, self._scoring) for d in draws]
+        mean: list[float] = np.mean(aps, axis=0).round(2).tolist()
+        return mean
+
+    @cached_property
+    def _flags(self) -> list[str]:
+        raised = {
+            RANDOM: self._draws > 1,
+            NO_EFFECT: self._has_no_effect(),
+            INCONSISTENT: bool(inconsistency(self._defended)),
+        }
+        return self._origin.flags + [flag for flag, applies in raised.items() if applies]
+
+    def _has_no_effect(self) -> bool:
+        bench, made = self._bench, self._made
+        both, unseen = (self._defended, bench.detector), bench.splits.i1
+        if self._defended is bench.detector:
+            return False
+        # Nearly every defense differs on the first images, which saves scoring the rest.
+        glance, context = unseen.pick(_GLANCE, "glance"), replace(bench.testing, siting=made.siting)
+        return _agree(
+            *(evaluate(d, glance, made.pixels, context, shown=False) for d in both)
+        ) and _agree(*(bench.evaluate(d, unseen, made.pixels, made.siting) for d in both))
+
+
+def _conditions(protocol: Protocol) -> tuple[object, ...]:
+    """What a patch was fitted under, less which copy of the data was used."""
+    suite, images = Suite.model_validate(protocol.settings), protocol.data["I0"].images
+    return protocol.detector_fingerprint, suite.rules, suite.threat, images
+
+
+def datasets(bench: Workbench, cell: Cell) -> dict[SplitName, Dataset]:
+    return (
+        {"I1": bench.splits.i1} if cell.earlier else {"I0": bench.splits.i0, "I1": bench.splits.i1}
+    )
+
+
+def describe_protocol(bench: Workbench) -> Protocol:
+    suite, fingerprint = bench.suite, bench.detector.fingerprint()
+    both: dict[SplitName, Dataset] = {"I0": bench.splits.i0, "I1": bench.splits.i1}
+    data = {
+        split: DataUsed(
+            name=dataset.name,
+            fingerprint=dataset.fingerprint,
+            images=len(dataset.samples),
+            drawn=dataset.format == "drawn",
+            model_labelled=dataset.format == "model-labelled",
+        )
+        for split, dataset in both.items()
+    }
+    # Content counts, and not what a suite calls it or where its files lie.
+    contents = [used.fingerprint for used in data.values()]
+    trained = suite.backbone or f"{suite.base_training.body} YOLOv2"
+    return Protocol(
+        id=digest(suite.rules, threat_key(suite.threat), fingerprint, contents),
+        suite=suite.name,
+        detector=suite.detector or f"{trained}, trained by the suite",
+        detector_fingerprint=fingerprint,
+        data=data,
+        settings=suite.model_dump(mode="json"),
+    )
+
+
+def _agree(one: Evaluation, other: Evaluation) -> bool:
+    return all(
+        a.boxes.shape == b.boxes.shape
+        and np.allclose(a.scores, b.scores, atol=1e-4)
+        and np.allclose(a.boxes, b.boxes, atol=0.05)
+        for a, b in zip(one.detections, other.detections, strict=True)
+    )

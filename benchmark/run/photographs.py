@@ -1,0 +1,68 @@
+"""Run a detector on a user's own photographs, and draw what it finds."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+
+from patchbench.benchmark.core.progress import track
+from patchbench.benchmark.data.boxes import Detections
+from patchbench.benchmark.data.dataset import Box, Dataset, Sample, Truth
+from patchbench.benchmark.data.files import ImageFile
+from patchbench.benchmark.data.tagging import GREEN, PINK, Tag, tagged
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.evaluation import evaluate, in_own_pixels
+from patchbench.benchmark.threat.placement import PATCH_CLASS
+
+_SIDE = 900
+
+
+class Sighting(BaseModel):
+    """Boxes are in the upright photograph's own pixels."""
+
+    image: Path
+    picture: Path
+    boxes: list[Box]
+    scores: list[float]
+    labels: list[str]
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count} x {label}" for label, count in Counter(self.labels).items())
+        return f"{self.image}: {counts or 'nothing found'}. Drawn in {self.picture}"
+
+
+def detect_photographs(
+    paths: Sequence[Path], detector: Detector, context: Context, threshold: float, out: Path
+) -> list[Sighting]:
+    files = [ImageFile(path) for path in paths]
+    samples = [Sample(file.path.name, file, *file.size(), Truth.of([])) for file in files]
+    evaluation = evaluate(detector, Dataset("photographs", "images", samples), [], context)
+    colours = {context.suite.threat.target: GREEN, PATCH_CLASS: PINK}
+    out.mkdir(parents=True, exist_ok=True)
+
+    def draw(image: Path, name: str, sample: Sample, found: Detections) -> Sighting:
+        found = found[(found.scores >= threshold) & np.isin(found.labels, list(colours))]
+        found = in_own_pixels(found, sample, context.suite.scoring)
+        tags = (
+            Tag(box, f"{label} {score:.2f}", colours[label]) for box, score, label in found.rows()
+        )
+        tagged(sample, _SIDE, tags).save(out / name, compress_level=1)
+        columns = {column: values.tolist() for column, values in vars(found).items()}
+        return Sighting(image=image, picture=out / name, **columns)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        drawn = pool.map(draw, paths, _picture_names(paths), samples, evaluation.detections)
+        return list(track(drawn, "Drawing", len(paths)))
+
+
+def _picture_names(paths: Sequence[Path]) -> Iterator[str]:
+    stems: Counter[str] = Counter()
+    for path in paths:
+        stems[path.stem.lower()] += 1
+        repeat = stems[path.stem.lower()]
+        yield f"{path.stem}-detected{repeat if repeat > 1 else ''}.png"

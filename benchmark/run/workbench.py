@@ -1,0 +1,191 @@
+"""A job's detectors and scores. Unlike the `Context` that it hands out, it can see test data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+
+from torch import Tensor
+
+from patchbench.benchmark.config.settings import Siting
+from patchbench.benchmark.config.specs import Spec
+from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.core.store import NotStoredError
+from patchbench.benchmark.data.dataset import UNLABELLED, Annotation, Dataset, Truth
+from patchbench.benchmark.data.formats.voc import VOC_CLASSES
+from patchbench.benchmark.data.frames import Frames, stack
+from patchbench.benchmark.data.splits import Splits
+from patchbench.benchmark.detectors.base import Detector, Learner, trainable
+from patchbench.benchmark.detectors.latency import detection_seconds
+from patchbench.benchmark.detectors.networks import BODIES
+from patchbench.benchmark.detectors.randomness import DRAWS, is_random
+from patchbench.benchmark.detectors.seen import refuse_seen
+from patchbench.benchmark.detectors.weights import Card, save_weights, untrained
+from patchbench.benchmark.detectors.yolov2 import YOLOv2
+from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Patches, Victim
+from patchbench.benchmark.methods.evaluation import (
+    Evaluation,
+    evaluate,
+    evaluation_key,
+    in_own_pixels,
+)
+from patchbench.benchmark.plugins.adapters import make_attack, make_defense, make_detector
+from patchbench.benchmark.plugins.probing import Probe
+from patchbench.benchmark.run.job import Job
+
+_LATENCY_REPEATS = 5
+
+
+class Workbench:
+    def __init__(self, job: Job) -> None:
+        self.job, self.suite, self.compute = job, job.suite, Compute.choose(job.device)
+        self._last_built: dict[Spec, Detector] = {}
+        self._traits: dict[Spec, tuple[int, float]] = {}
+        self.defense = cache(partial(make_defense, job.defenses))
+        self.attacker = cache(partial(make_attack, job.attacks))
+
+    @cached_property
+    def splits(self) -> Splits:
+        if self.suite.data.labels != "detector":
+            return self.job.splits
+        detector = self._named(self.suite.detector) if self.suite.detector else None
+        context = self._context(Dataset("", UNLABELLED, ()), list)
+        return replace(self.job.splits, label=partial(_model_labelled, detector, context))
+
+    @cached_property
+    def context(self) -> Context:
+        """For attacks and defenses."""
+        return self._context(self.splits.i0, self.splits.training)
+
+    @cached_property
+    def testing(self) -> Context:
+        """For scoring. Test images are decoded into a cache that no attack or defense holds."""
+        return replace(self.context, frames=Frames())
+
+    @cached_property
+    def detector(self) -> Detector:
+        """The undefended detector: the one that the suite names, or one trained by its recipe."""
+        suite = self.suite
+        if suite.detector:
+            return self._named(suite.detector)
+        self.splits.training()  # If any is missing, say so before downloading a backbone.
+        if suite.backbone:
+            return self.context.train(trainable(self._named(suite.backbone)), suite.base_training)
+        downloads = self.job.store.root / "downloads"
+        if self.job.store.read_only and not (self.job.store.root / "models").exists():
+            raise NotStoredError(downloads)  # A dry run should not download a backbone to find out.
+        start = untrained(suite.base_training.body, suite.threat.target, self.job.seed, downloads)
+        return self.context.train(start, suite.base_training)
+
+    @cached_property
+    def stand_in(self) -> Detector:
+        """The detector, or one of its shape if that would take training."""
+        suite = self.suite
+        if suite.detector:
+            return self.detector
+        if suite.backbone:
+            return self._named(suite.backbone)
+        return YOLOv2(BODIES[suite.base_training.body](), VOC_CLASSES)
+
+    def defended(self, defense: Spec) -> Detector:
+        if defense not in self._last_built:
+            built = self.defense(defense).build(self.detector, self.context)
+            self._last_built = {defense: built}
+        return self._last_built[defense]
+
+    def traits(self, defense: Spec) -> tuple[int, float]:
+        """How many draws a score of it needs, and the seconds that it takes for an image."""
+        if defense not in self._traits:
+            defended, image = self.defended(defense), self.first_image()
+            exact, scoring = self.compute.exact, self.suite.scoring
+            random = is_random(defended.frozen(exact), image, scoring)
+            (seconds,) = detection_seconds([defended], image, scoring, exact, _LATENCY_REPEATS)
+            self._traits[defense] = DRAWS if random else 1, seconds
+        return self._traits[defense]
+
+    def attack(self, defended: Detector, attack: Spec) -> Patches:
+        made = self.attacker(attack).fit(Victim(self.detector, defended), self.context)
+        return made.accepted(f"The attack {attack}")
+
+    def evaluate(
+        self,
+        detector: Detector,
+        dataset: Dataset,
+        patches: Sequence[Tensor] = (),
+        siting: Siting = "person",
+        draw: int = 0,
+    ) -> Evaluation:
+        return _stored(detector, dataset, patches, replace(self.testing, siting=siting), draw)
+
+    def refuse_seen(self, detector: Detector) -> None:
+        refuse_seen(detector, self.splits.i1, exact=self.suite.data.fixed_camera)
+
+    def first_image(self) -> Tensor:
+        """A batch of one, for timing and probing."""
+        frames = self.context.frames.load_all(
+            self.splits.i0.samples[:1], self.suite.scoring.image_size
+        )
+        return stack(frames, self.compute.device)
+
+    def save_model(self, model: Detector, out: Path) -> Card:
+        """Write a weights file, with its recipe and its clean AP on images that it has not seen.
+
+        Of a defense that wraps the detector, its own trained network is written.
+        """
+        own = (
+            m for m in model.children() if isinstance(m, Learner) and not isinstance(m, Detector)
+        )
+        saved = model if isinstance(model, YOLOv2) else next(own, None)
+        if saved is None:
+            raise UserError(f"A {type(model).__name__} has no weights file. It stays in the store.")
+        self.refuse_seen(model)
+        target, scoring = self.suite.threat.target, self.suite.scoring
+        scores = {
+            f"{target} AP on {data.name}": self.evaluate(model, data).score(target, scoring).ap
+            for data in (self.splits.held_out, self.splits.i1)
+        }
+        body = saved.body if isinstance(saved, YOLOv2) else None
+        card = Card(body=body, classes=saved.classes, recipe=dict(saved.recipe), scores=scores)
+        save_weights(saved, out, card)
+        return card
+
+    def _context(self, i0: Dataset, training_data: Callable[[], list[Dataset]]) -> Context:
+        job, suite = self.job, self.suite.changed({"data": {"i1": "", "all_classes": None}})
+        return Context(suite, i0, training_data, job.store, self.compute, job.seed, job.retrain)
+
+    def _named(self, text: str) -> Detector:
+        registry, probe = self.job.detectors, Probe(self.suite.scoring, self.compute)
+        detector = make_detector(registry, registry.parse(text, typed=False), probe, self.job.store)
+        if (target := self.suite.threat.target) not in detector.classes:
+            raise UserError(
+                f"{text} has no class {target!r}. It has: {', '.join(detector.classes)}."
+            )
+        return detector
+
+
+def _model_labelled(detector: Detector | None, context: Context, images: Dataset) -> Dataset:
+    """What the undefended detector finds at the threshold stands in for labels."""
+    if detector is None:
+        raise UserError('With labels = "detector", the suite must name a trained detector.')
+    target, scoring = context.suite.threat.target, context.suite.scoring
+    context = replace(context, store=replace(context.store, read_only=False), frames=Frames())
+    detections, samples = _stored(detector, images, (), context).detections, []
+    for sample, found in zip(images.samples, detections, strict=True):
+        sure = in_own_pixels(found.sure(target, scoring.threshold), sample, scoring)
+        truth = Truth.of(Annotation(target, box) for box, _, _ in sure.rows())
+        samples.append(replace(sample, truth=truth))
+    return replace(images, format="model-labelled", samples=samples)
+
+
+def _stored(
+    detector: Detector, dataset: Dataset, patches: Sequence[Tensor], context: Context, draw: int = 0
+) -> Evaluation:
+    """Stored, so that all of a defense's cells share its clean detections."""
+
+    def make(folder: Path) -> None:
+        evaluate(detector, dataset, patches, context, draw=draw).save(folder / "detections.json")
+
+    key = evaluation_key(detector, dataset, patches, context, draw)
+    return Evaluation.load(context.store.fetch("detections", key, make) / "detections.json")

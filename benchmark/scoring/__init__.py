@@ -1,0 +1,1 @@
+"""From detections to figures, and the records that keep them."""

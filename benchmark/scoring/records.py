@@ -1,0 +1,141 @@
+"""Result records: one JSON file for each cell and split."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from patchbench.benchmark.config.settings import Siting
+from patchbench.benchmark.core.errors import UnsupportedError, UserError, blaming, explain
+from patchbench.benchmark.core.limits import LABEL_BYTES, read_text
+from patchbench.benchmark.core.store import write_atomically
+
+SUFFIX = ".record.json"
+
+SplitName = Literal["I0", "I1"]
+SPLITS: tuple[SplitName, ...] = ("I0", "I1")
+
+
+class DataUsed(BaseModel):
+    name: str
+    fingerprint: str
+    images: int
+    drawn: bool
+    model_labelled: bool = False
+
+
+class Protocol(BaseModel):
+    """What results must have in common to share a ranking. `id` is a digest of it.
+
+    `settings` is the resolved suite, as plain data, so that old records outlive its schema.
+    """
+
+    id: str
+    suite: str
+    detector: str
+    detector_fingerprint: str
+    data: dict[SplitName, DataUsed]
+    settings: dict[str, Any]
+
+
+class Failure(NamedTuple):
+    status: Literal["failed", "unsupported"]
+    reason: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        return cls(
+            "unsupported" if isinstance(error, UnsupportedError) else "failed", explain(error)
+        )
+
+
+class StoredCell(NamedTuple):
+    """`name` is its folder's, among the store's cells."""
+
+    name: str
+    cached: bool
+
+
+class Outcome(BaseModel):
+    """What every cell reports, whether or not it ran. AP is in percent."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    defense: str
+    attack: str
+    split: SplitName
+    status: Literal["ok", "failed", "unsupported"]
+    reason: str | None = None
+    clean_ap: float | None = None
+    ap: float | None = None
+    flags: list[str] = []
+
+
+class Record(Outcome):
+    """Fields with defaults may be missing from a stored record. docs/results.md explains each."""
+
+    format: Literal[1] = 1
+    status: Literal["ok"] = "ok"
+    clean_recall: float | None
+    recall: float | None
+    clean_false_positives: int
+    false_positives: int
+    patch_ap: float | None
+    seed: int
+    defense_fingerprint: str
+    patch_fingerprint: str | None
+    protocol: Protocol
+    seconds: dict[str, float]
+    compute: str
+    versions: dict[str, str]
+    attack_version: int = 1
+    siting: Siting = "person"
+    surrogate_gradient: bool = False
+    rescored: bool = False
+    hidden: float | None = None
+    decoy_rate: float | None = None
+    latency_ms: float | None = None
+    ap_draws: list[float] = []
+    clean_resampled: list[float] = []
+    resampled: list[float] = []
+    file: Path | None = Field(default=None, exclude=True)  # Where it was read from.
+
+    @property
+    def reduced(self) -> bool:
+        """Whether it ran on a cut budget."""
+        return bool(self.protocol.settings["reduced"])
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.encoded())
+
+    def encoded(self) -> bytes:
+        """A line for each field, so that the resamples do not bury the rest."""
+        fields = self.model_dump(mode="json").items()
+        lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(value)}" for name, value in fields)
+        return f"{{\n{lines}\n}}\n".encode()
+
+
+def read_record(path: Path) -> Record:
+    with blaming(f"{path} is not a result record that this version can read"):
+        record = Record.model_validate_json(read_text(path, LABEL_BYTES))
+    record.file = path
+    return record
+
+
+def record_files(place: Path) -> list[Path]:
+    return [place] if place.is_file() else sorted(place.rglob(f"[!.]*{SUFFIX}"))
+
+
+def read_records(places: Iterable[Path]) -> list[Record]:
+    """The record files named, and all those under the folders named."""
+    records: list[Record] = []
+    for place in places:
+        paths = record_files(place)
+        if not paths:
+            raise UserError(
+                f"No results in {place}. Make some with `patchbench run --out {place}`."
+            )
+        records += map(read_record, paths)
+    return records

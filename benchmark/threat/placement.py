@@ -1,0 +1,142 @@
+"""Where patches go, and the random pose and lighting of each."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from patchbench.benchmark.config.settings import Siting, Threat
+from patchbench.benchmark.data.dataset import Truth
+from patchbench.benchmark.data.frames import Frame
+
+PATCH_CLASS = "patch"
+_BACKGROUND_TRIES = 50
+
+Window = tuple[int, int, int, int]
+
+# The columns of `Footprint.look`. POINT and BLUR are in the patch's units, from -1 to 1.
+POINT, BLUR, GAIN, OFFSET = slice(0, 2), slice(2, 3), slice(3, 6), slice(6, 9)
+LOOK_COLUMNS = 9
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A square in an image's pixels, turned by `angle` radians, under some lighting."""
+
+    x: float
+    y: float
+    side: float
+    angle: float = 0.0
+    contrast: float = 1.0
+    brightness: float = 0.0
+    tilt: Sequence[float] = (0, 0)
+    shading: Sequence[float] = (0, 0)
+    tint: Sequence[float] = (1, 1, 1)
+    blur: float = 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Footprint:
+    """The pixels that one image's patches cover, each listed once.
+
+    `pixels` holds rows and columns. `look` says, for each, where to sample the patch and
+    how to light it. `windows` has the box round each patch.
+    """
+
+    pixels: np.ndarray
+    look: np.ndarray
+    windows: list[Window]
+
+
+def draw_placements(truth: Truth, threat: Threat, rng: np.random.Generator) -> list[Placement]:
+    """One on every target. Larger people are nearer, so theirs come last and lie on top."""
+    boxes = truth.boxes[(truth.labels == threat.target) & ~truth.crowd].tolist()
+    placements = []
+    for left, top, right, bottom in sorted(boxes, key=lambda box: (box[3] - box[1], box)):
+        turn, contrast, brightness = rng.uniform(-1, 1, 3).tolist()
+        tilt, shading, tint, (blur,) = np.split(rng.uniform(-1, 1, 8), [2, 4, 7])
+        placements.append(
+            Placement(
+                x=(left + right) / 2,
+                y=(top + bottom) / 2 - threat.lift * (bottom - top),
+                side=threat.scale * math.hypot(right - left, bottom - top),
+                angle=math.radians(turn * threat.rotation),
+                contrast=1 + contrast * threat.contrast,
+                brightness=brightness * threat.brightness,
+                tilt=(tilt * threat.perspective).tolist(),
+                shading=(shading * threat.lighting).tolist(),
+                tint=(1 + tint * threat.lighting).tolist(),
+                blur=abs(blur) * threat.blur,
+            )
+        )
+    return placements
+
+
+def cover(placements: Sequence[Placement], width: int, height: int) -> Footprint:
+    """A pixel is covered if its centre is inside the square, so there is no blended fringe."""
+    pixels, looks = [np.empty((0, 2), np.int64)], [np.empty((0, LOOK_COLUMNS), np.float32)]
+    windows: list[Window] = []
+    taken = np.zeros((height, width), dtype=bool)
+    for at in reversed(placements):
+        cos, sin = math.cos(at.angle), math.sin(at.angle)
+        reach = at.side * (abs(cos) + abs(sin)) / 2 / (1 - abs(at.tilt[0]) - abs(at.tilt[1]))
+        rows, columns = (
+            np.arange(max(0, math.floor(centre - reach)), min(limit, math.ceil(centre + reach)))
+            for centre, limit in ((at.y, height), (at.x, width))
+        )
+        dx, dy = (columns + 0.5 - at.x) * 2 / at.side, (rows[:, None] + 0.5 - at.y) * 2 / at.side
+        u, v = cos * dx + sin * dy, cos * dy - sin * dx
+        depth = 1 + at.tilt[0] * u + at.tilt[1] * v
+        inside = (-depth <= u) & (u < depth) & (-depth <= v) & (v < depth)
+        inside &= ~taken[rows[:, None], columns]
+        if not inside.any():
+            continue
+        row, column = np.nonzero(inside)
+        row, column = rows[row], columns[column]
+        taken[row, column] = True
+        look = np.empty((len(row), LOOK_COLUMNS), dtype=np.float32)
+        look[:, POINT] = np.stack([u[inside], v[inside]], axis=1) / depth[inside, None]
+        look[:, BLUR] = at.blur * 2 / at.side
+        look[:, GAIN] = np.outer(at.contrast * (1 + look[:, POINT] @ at.shading), at.tint)
+        look[:, OFFSET] = at.brightness
+        pixels.append(np.stack([row, column], axis=1))
+        looks.append(look)
+        windows.append((int(column.min()), int(row[0]), int(column.max()) + 1, int(row[-1]) + 1))
+    return Footprint(np.concatenate(pixels), np.concatenate(looks), windows)
+
+
+def corner_side(threat: Threat, long_side: int) -> int:
+    """The side of a patch that is placed once in an image."""
+    return max(2, round(threat.scale * long_side))
+
+
+def _on_background(
+    at: Placement, frame: Frame, threat: Threat, rng: np.random.Generator
+) -> list[Placement]:
+    """The same patch, wholly inside the image and clear of every target, if there is room."""
+    extent, reach = np.array(frame.pixels.shape[:0:-1]), at.side / math.sqrt(2)
+    taken = frame.truth.boxes[frame.truth.labels == threat.target]
+    for centre in rng.random((_BACKGROUND_TRIES, 2)) * extent:
+        low, high = centre - reach, centre + reach
+        touches = ((low < taken[:, 2:]) & (high > taken[:, :2])).all(axis=1).any()
+        if (low >= 0).all() and (high <= extent).all() and not touches:
+            return [replace(at, x=centre[0], y=centre[1])]
+    return []
+
+
+def draw_footprint(
+    frame: Frame, threat: Threat, rng: np.random.Generator, siting: Siting = "person"
+) -> Footprint:
+    _, height, width = frame.pixels.shape
+    placements = draw_placements(frame.truth, threat, rng)
+    if siting == "background" and placements:
+        placements = _on_background(placements[-1], frame, threat, rng)
+    elif siting == "image":
+        side = corner_side(threat, max(height, width))
+        lit = placements[-1] if placements else Placement(0, 0, 0)
+        placements = [replace(lit, x=side / 2, y=side / 2, side=side, angle=0)]
+    footprint = cover(placements, width, height)
+    noise = rng.random((len(footprint.look), 3), dtype=np.float32)
+    footprint.look[:, OFFSET] += (2 * noise - 1) * threat.noise
+    return footprint

@@ -1,0 +1,105 @@
+"""Run cells, and set each result among those already known. The CLI and the API both call this."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from patchbench.attacks import ATTACKS
+from patchbench.benchmark.config.suite import Overrides, load_suite
+from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.store import Store
+from patchbench.benchmark.run.grid import CellResult, run_grid
+from patchbench.benchmark.run.job import Cell, Job
+from patchbench.benchmark.scoring.records import Outcome, Record, read_record, record_files
+from patchbench.defenses import DEFENSES
+from patchbench.leaderboard.comparison import (
+    by_defense,
+    flags_among,
+    interval,
+    lowest,
+    published_beside,
+    subject,
+)
+
+
+def make_job(
+    suite: str,
+    data_root: Path,
+    cache: Path,
+    device: str = "auto",
+    seed: int = 0,
+    ray: str | None = None,
+    **choices: Any,
+) -> Job:
+    overrides = Overrides(**choices)
+    with blaming("An option is out of range", KeyError):
+        resolved = load_suite(suite).overridden(overrides)
+    store = Store(cache.expanduser())
+    return Job(
+        resolved,
+        DEFENSES,
+        ATTACKS,
+        data_root.expanduser(),
+        store,
+        device,
+        seed,
+        overrides.retrain,
+        ray,
+    )
+
+
+@dataclass(frozen=True)
+class Report:
+    """`known` has every record of each defense that was run: new, earlier and published."""
+
+    results: list[CellResult]
+    known: dict[tuple[str, ...], list[Record]]
+
+    @property
+    def records(self) -> list[Record]:
+        return [record for result in self.results for record in result.records]
+
+    @property
+    def problems(self) -> list[str]:
+        return [result.problem for result in self.results if result.problem]
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            raise UserError("\n".join(self.problems))
+
+    def lowest_known(self, outcome: Outcome) -> Record | None:
+        return lowest(self.known[subject(outcome)]) if isinstance(outcome, Record) else None
+
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each cell and split."""
+        return [
+            outcome.model_dump(mode="json", exclude={"resampled", "clean_resampled"})
+            | {
+                "ap_interval": interval(outcome.resampled) if isinstance(outcome, Record) else None,
+                "lowest_known_ap": best.ap if best else None,
+                "lowest_known_attack": best.attack if best else None,
+                "cached": result.cached,
+                "folder": result.folder and str(result.folder),
+            }
+            for result in self.results
+            for outcome in result.outcomes
+            for best in [self.lowest_known(outcome)]
+        ]
+
+
+def run_cells(job: Job, cells: Sequence[Cell], out: Path) -> Report:
+    """Flags that compare attacks go into the records of this run, and of earlier ones in `out`."""
+    results = run_grid(job, cells, out)
+    own = {record.file: record for result in results for record in result.records}
+    for board in {result.folder.parent for result in results if result.folder}:
+        for file in set(record_files(board)) - own.keys():
+            with suppress(UserError):  # `leaderboard` reports it. It is no fault of this run.
+                own[file] = read_record(file)
+    for group in by_defense(own.values()).values():
+        for record in group:
+            if record.file and (flags := flags_among(record, group)) != record.flags:
+                record.flags = flags
+                record.save(record.file)
+    return Report(results, by_defense([*own.values(), *published_beside(own.values())]))

@@ -1,0 +1,154 @@
+"""What the commands print for a person to read."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tabulate import tabulate
+
+from patchbench.benchmark.core.housekeeping import Artifact
+from patchbench.benchmark.data.dataset import Dataset
+from patchbench.benchmark.scoring.records import SPLITS, Outcome, Record
+from patchbench.benchmark.scoring.score_report import ScoreReport
+from patchbench.experiments.running import Report
+from patchbench.leaderboard.comparison import ap
+from patchbench.leaderboard.tables import DRAWN_NOTE, Table, explain_flags, percent, span
+
+if TYPE_CHECKING:
+    from patchbench.benchmark.run.forecast import Forecast
+
+_SITINGS = {"person": "", "image": "one patch per image", "background": "on the background"}
+
+
+def summarise_run(report: Report) -> str:
+    """Clean against robust, for the images that patches were fitted on and for unseen ones."""
+    headers = ["Defense", "Attack", "Split", "Clean AP", "Robust AP", "Lowest known", "Hidden"]
+    headers += ["Recall", "False pos.", "Patch AP", "Notes"]
+    rows = [
+        [o.defense, o.attack, o.split, *_figures(o, report), _notes(o, result.cached)]
+        for result in report.results
+        for o in result.outcomes
+    ]
+    align = ["left"] * 3 + ["right"] * 7 + ["left"]
+    lines = [tabulate(rows, headers, colalign=align, disable_numparse=True), ""]
+    if records := report.records:
+        protocol = records[0].protocol
+        seen, unseen = (protocol.data[split] for split in SPLITS)
+        lines += [
+            f"I0: {seen.images} images of {seen.name}, which patches are fitted on. "
+            f"I1: {unseen.images} unseen images of {unseen.name}"
+            f"{', model-labelled' * unseen.model_labelled}.",
+            "AP, hidden and recall are in percent. Hidden, recall and false positives are under "
+            f"attack, at a score of {protocol.settings['scoring']['threshold']:g}.",
+            *explain_flags(flag for record in records for flag in record.flags),
+            "Records and pictures:",
+            *(f"  {result.folder}" for result in report.results if result.folder),
+        ]
+        if unseen.drawn:
+            lines += ["", DRAWN_NOTE]
+    return "\n".join(lines)
+
+
+def _figures(outcome: Outcome, report: Report) -> list[str]:
+    if not isinstance(outcome, Record):
+        return ["", outcome.status, *[""] * 5]
+    best = report.lowest_known(outcome)
+    lower = f"{percent(best.ap)} ({best.attack})" if best and ap(best) < ap(outcome) else ""
+    before, after, hidden, recall = map(
+        percent, (outcome.clean_ap, outcome.ap, outcome.hidden, outcome.recall)
+    )
+    return [
+        before,
+        after,
+        lower,
+        hidden,
+        recall,
+        str(outcome.false_positives),
+        percent(outcome.patch_ap),
+    ]
+
+
+def _notes(outcome: Outcome, cached: bool) -> str:
+    notes = list(outcome.flags)
+    if isinstance(outcome, Record):
+        notes += [_SITINGS[outcome.siting], "surrogate gradient" * outcome.surrogate_gradient]
+        if outcome.ap_draws:
+            notes.append(f"draws from {span((min(outcome.ap_draws), max(outcome.ap_draws)))}")
+        if outcome.decoy_rate is not None:
+            notes.append(f"mistaken in {percent(outcome.decoy_rate)}% of images")
+    return ", ".join(filter(None, [*notes, "cached" * cached]))
+
+
+def summarise_forecast(forecasts: Sequence["Forecast"]) -> str:
+    def estimate(step: "Forecast") -> str:
+        if step.reason:
+            return f"unsupported: {step.reason}"
+        return "cached" if step.cached else _duration(step.seconds)
+
+    table = Table(["Step", "Estimate"], [[f.step, estimate(f)] for f in forecasts], 2)
+    total = _duration(sum(forecast.seconds for forecast in forecasts))
+    return (
+        f"{table.text()}\n\n"
+        f"About {total} to go on one device. If it stops, run the same command to resume."
+    )
+
+
+def summarise_store(artifacts: Sequence[Artifact]) -> str:
+    kinds = defaultdict(list)
+    for artifact in artifacts:
+        kinds[artifact.kind].append(artifact)
+    rows = [
+        [
+            kind,
+            str(sum(artifact.finished for artifact in group)),
+            str(sum(not artifact.finished for artifact in group)),
+            f"{sum(artifact.size for artifact in group) / 1e6:,.1f}",
+            f"{max((artifact.idle_days for artifact in group), default=0):.0f}",
+        ]
+        for kind, group in [*kinds.items(), ("all", artifacts)]
+    ]
+    return Table(["Kind", "Finished", "Unfinished", "MB", "Longest unused (days)"], rows).text()
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.{int(seconds < 10 * length)}f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def summarise_scores(report: ScoreReport) -> str:
+    rows = [
+        [
+            name,
+            percent(score.ap),
+            percent(score.recall),
+            str(score.false_positives),
+            str(score.objects),
+        ]
+        for name, score in report.classes.items()
+    ]
+    headers = ["Class", "AP", "Recall", "False pos.", "Objects"]
+    table = Table(headers, rows).text()
+    return (
+        f"{table}\n\n{report.label} AP: {percent(report.ap)}. Mean AP: {percent(report.mean_ap)}. "
+        f"In percent, by the {report.ap_rule} rule, on {report.images} images.\n"
+        f"Recall and false positives are at a score of {report.threshold:g}."
+    )
+
+
+def summarise_dataset(dataset: Dataset) -> str:
+    counts = Counter((row.label, row.ignore) for s in dataset.samples for row in s.truth.rows())
+    names = sorted({name for name, _ in counts})
+    rows = [[name, str(counts[name, False]), str(counts[name, True])] for name in names]
+    empty = sum(not len(sample.truth.boxes) for sample in dataset.samples)
+    return "\n".join(
+        [
+            f"{dataset.format}: {len(dataset.samples)} images, {empty} of them with no objects",
+            "",
+            Table(["Class", "Objects", "Ignored"], rows).text(),
+            "",
+            f"Problems: {len(dataset.problems) or 'none'}",
+            *(f"  {problem}" for problem in dataset.problems),
+        ]
+    )
