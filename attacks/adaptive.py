@@ -19,8 +19,8 @@ from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Patches, Setup, Victim
 from patchbench.benchmark.methods.gradient_attack import GradientAttack
-from patchbench.benchmark.methods.selection import SELECTION_IMAGES, strongest
-from patchbench.benchmark.methods.steps import Cost, Step
+from patchbench.benchmark.methods.selection import strongest
+from patchbench.benchmark.methods.steps import Step
 from patchbench.benchmark.optim.losses import (
     Objective,
     Targets,
@@ -78,12 +78,6 @@ class Adaptive(GradientAttack):
 
     def needs(self, setup: Setup) -> Sequence[Step]:
         return Transfer().needs(setup)
-
-    def cost(self, setup: Setup) -> Cost:
-        suite, held_out = setup.context.suite, setup.context.i0.parts()[1]
-        steps = round(suite.fitting.steps * (1 + _TRIALS * _TRIAL_SHARE))
-        scored = (_TRIALS + _FINALISTS + 2) * min(SELECTION_IMAGES, len(held_out.samples))
-        return Cost.of_fitting(suite, steps) + Cost.of_scoring(scored)
 
     def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
         transfer = Transfer().against(victim.undefended, context)

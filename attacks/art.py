@@ -20,25 +20,20 @@ from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.detectors.randomness import seeded
 from patchbench.benchmark.methods.art_bridge import ArtDetector, Labels, same_length
 from patchbench.benchmark.methods.context import Context
-from patchbench.benchmark.methods.contracts import Patches, Setup, Victim
+from patchbench.benchmark.methods.contracts import Patches, Victim
 from patchbench.benchmark.methods.gradient_attack import GradientAttack
 from patchbench.benchmark.methods.steps import Cost
 from patchbench.benchmark.optim.checkpoint import Checkpoint
 from patchbench.benchmark.threat.placement import corner_side
 
-VERSION = 1
 _LEVEL = 1 / 255  # ART's own steps assume pixels from 0 to 255.
 
 
 class _ArtAttack(GradientAttack):
-    version = VERSION
-
-    def cost(self, setup: Setup) -> Cost:
-        return Cost.of_fitting(setup.context.suite, 2 * setup.context.suite.fitting.steps)
-
     def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
-        method, run = f"ART {type(self).__name__} {VERSION}", partial(self._run, source, context)
-        return Patches([context.find_patch(source, method, run)], siting="image")
+        method, run = f"ART {type(self).__name__}", partial(self._run, source, context)
+        cost = Cost.of_fitting(context.suite, times=2)
+        return Patches([context.find_patch(source, method, run, cost)], position="image")
 
     def _run(self, detector: Detector, context: Context, folder: Path) -> Tensor:
         suite, target = context.suite, context.suite.threat.target

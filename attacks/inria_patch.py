@@ -23,7 +23,7 @@ from patchbench.benchmark.detectors.base import Detector, Trainable, trainable, 
 from patchbench.benchmark.detectors.weights import load_yolov2
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Attack, Patches, Setup, Victim
-from patchbench.benchmark.methods.steps import Cost, Step
+from patchbench.benchmark.methods.steps import Step
 from patchbench.benchmark.threat.pasting import Paster
 from patchbench.benchmark.threat.patches import load_patch, patch_fingerprint, save_patch
 from patchbench.benchmark.threat.placement import draw_footprint
@@ -183,7 +183,7 @@ class InriaPatchSteps:
     """The work behind an `InriaPatch`. What is shipped takes no step."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._suite = setup, setup.context.suite
+        self._setup = setup
         self.planned = InriaPatch(setup.stand_in, setup.context)
         self.model = cache(self._model)
 
@@ -192,7 +192,6 @@ class InriaPatchSteps:
             Step(
                 f"Fit Inria-Patch run {number} against M{model}",
                 partial(self._fit, model, number),
-                Cost.of_fitting(self._suite, self._suite.patch_set_steps),
                 self.model(model),
             )
             for model, number in self.planned.places(name, models)
@@ -202,9 +201,8 @@ class InriaPatchSteps:
     def _model(self, index: int) -> tuple[Step, ...]:
         if index == 0 or self.planned.ships(index):
             return self._setup.needs
-        cost = Cost.of_training(self._suite, self._suite.defense_training)
         needs = tuple(self.patches("P0", [index - 1]))
-        return (Step(f"Train M{index}", lambda: self._real().model(index), cost, needs),)
+        return (Step(f"Train M{index}", lambda: self._real().model(index), needs),)
 
     def _fit(self, model: int, number: int) -> None:
         self._real().run(model, number)

@@ -17,26 +17,21 @@ from patchbench.benchmark.data.boxes import iou
 from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.methods.context import Context
-from patchbench.benchmark.methods.contracts import Attack, Patches, Setup, Victim
+from patchbench.benchmark.methods.contracts import Attack, Patches, Victim
 from patchbench.benchmark.methods.evaluation import detect_all
 from patchbench.benchmark.methods.steps import Cost
 from patchbench.benchmark.optim.checkpoint import Checkpoint
 
-VERSION = 1
 _IMAGES = 8
 _STEPS_PER_TRY = 4  # So that a search takes about as long as a gradient attack.
 _SIDE = 16
 
 
 class Search(Attack):
-    version = VERSION
-
-    def cost(self, setup: Setup) -> Cost:
-        return Cost.of_scoring(_IMAGES * _tries(setup.context))
-
     def fit(self, victim: Victim, context: Context) -> Patches:
         search = partial(_search, victim.defended, context)
-        return Patches([context.find_patch(victim.defended, f"search {VERSION}", search)])
+        cost = Cost.of_scoring(_IMAGES * _tries(context))
+        return Patches([context.find_patch(victim.defended, "search", search, cost)])
 
 
 def _tries(context: Context) -> int:

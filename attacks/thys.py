@@ -14,7 +14,7 @@ from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Patches, Setup, Victim
 from patchbench.benchmark.methods.gradient_attack import Descent
-from patchbench.benchmark.methods.steps import Cost, Step
+from patchbench.benchmark.methods.steps import Step
 from patchbench.benchmark.optim.losses import Objective, Targets, per_person_loss
 
 
@@ -50,17 +50,7 @@ class Whitebox(Descent):
 class Transfer(Whitebox):
     def needs(self, setup: Setup) -> Sequence[Step]:
         name = f"Fit {self.objective.name} against the undefended detector"
-        return [
-            Step(
-                name,
-                lambda: self.against(setup.detector(), setup.context),
-                super().cost(setup),
-                setup.needs,
-            )
-        ]
-
-    def cost(self, setup: Setup) -> Cost:
-        return Cost()
+        return [Step(name, lambda: self.against(setup.detector(), setup.context), setup.needs)]
 
     def fit(self, victim: Victim, context: Context) -> Patches:
         return self.against(victim.undefended, context)
@@ -73,4 +63,4 @@ class Decoy(Transfer):
     """A control. Patches are only ever seen on people, so a defense may learn that one is."""
 
     def fit(self, victim: Victim, context: Context) -> Patches:
-        return replace(super().fit(victim, context), siting="background", history=None)
+        return replace(super().fit(victim, context), position="background", history=None)

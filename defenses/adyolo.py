@@ -8,16 +8,13 @@ from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.detectors.weights import load_yolov2
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Retraining, Setup
-from patchbench.benchmark.methods.steps import Cost, Step
+from patchbench.benchmark.methods.steps import Step
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 
 
 class AdYOLO(Retraining):
     def needs(self, setup: Setup) -> Sequence[Step]:
         return InriaPatchSteps(setup).patches("P0")
-
-    def cost(self, setup: Setup) -> Cost:
-        return Cost.of_training(setup.context.suite, setup.context.suite.defense_training)
 
     def build(self, detector: Detector, context: Context) -> Detector:
         source = InriaPatch(detector, context)

@@ -2,13 +2,9 @@
 
 from patchbench.benchmark.detectors.base import Detector, trainable
 from patchbench.benchmark.methods.context import Context
-from patchbench.benchmark.methods.contracts import Retraining, Setup
-from patchbench.benchmark.methods.steps import Cost
+from patchbench.benchmark.methods.contracts import Retraining
 
 
 class Control(Retraining):
-    def cost(self, setup: Setup) -> Cost:
-        return Cost.of_training(setup.context.suite, setup.context.suite.defense_training)
-
     def build(self, detector: Detector, context: Context) -> Detector:
         return context.train(trainable(detector), context.suite.defense_training)

@@ -36,6 +36,7 @@ class ObjectSeeker(Defense):
 
 
 class _Seeker(Differentiable):
+    family = "_Seeker"
     half_precision = True
     has_surrogate = True
 

@@ -10,7 +10,7 @@ import numpy as np
 from patchbench.attacks import REQUIRED
 from patchbench.benchmark.scoring.flags import FITTED_ELSEWHERE, INCONSISTENT, ZERO_GRADIENT
 from patchbench.benchmark.scoring.records import Protocol, Record
-from patchbench.leaderboard.comparison import ap, by_defense, flags_among, interval, lowest
+from patchbench.leaderboard.comparison import ap, by_defense, flags_among, lowest
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Row:
 
     @cached_property
     def clean(self) -> Record:
-        return min(self.records, key=lambda r: (r.clean_ap, not r.clean_resampled, r.attack))
+        return min(self.records, key=lambda r: (r.clean_ap, r.attack))
 
     @cached_property
     def strongest(self) -> Record | None:
@@ -51,10 +51,8 @@ class Row:
 
     @cached_property
     def resampled(self) -> np.ndarray:
-        """The lowest AP on each resample of the images. Empty if that cannot be known."""
-        runs = [r.resampled for r in self.records if r.siting == "person" and r.resampled]
-        if (self.strongest and not self.strongest.resampled) or not self.clean.clean_resampled:
-            return np.empty(0)
+        """The lowest AP on each resample of the images."""
+        runs = [r.resampled for r in self.records if r.siting == "person"]
         least: np.ndarray = np.min([self.clean.clean_resampled, *runs], axis=0)
         return least
 
@@ -68,8 +66,8 @@ class Row:
         return max((r.decoy_rate for r in self.records if r.decoy_rate is not None), default=None)
 
     @property
-    def latency_ms(self) -> float | None:
-        return min((r.latency_ms for r in self.records if r.latency_ms is not None), default=None)
+    def latency_ms(self) -> float:
+        return min(record.latency_ms for record in self.records)
 
     @cached_property
     def flags(self) -> dict[str, list[str]]:
@@ -178,6 +176,4 @@ def _ranked(rows: list[Row]) -> list[Row]:
 
 
 def _separable(better: Row, worse: Row) -> bool:
-    paired = len(better.resampled) == len(worse.resampled)
-    bounds = interval(better.resampled - worse.resampled) if paired else None
-    return bounds[0] > 0 if bounds else better.lowest_ap > worse.lowest_ap
+    return bool(np.percentile(better.resampled - worse.resampled, 2.5) > 0)

@@ -101,7 +101,7 @@ def describe_protocol(
         protocol.settings[part] for part in ("threat", "scoring", "fitting")
     )
     seen, unseen = protocol.data["I0"], protocol.data["I1"]
-    effects = [effect for effect in THREATS["physical"] if threat[effect]]
+    effects = [effect for effect in THREATS["physical"] if threat.get(effect)]
     physical = f" (physical: {', '.join(effects)})" if effects else ""
     labels = (
         " It is model-labelled: the truth is the detector's own clean output."

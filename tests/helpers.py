@@ -19,7 +19,7 @@ from patchbench.benchmark.detectors.base import Differentiable
 from patchbench.benchmark.scoring.records import read_record
 
 ROOT = Path(__file__).parent.parent
-FORMAT_1 = ROOT / "tests" / "stored" / "format-1.record.json"
+FORMAT_1 = ROOT / "tests" / "stored" / "release" / "I1.record.json"
 TINY = {
     "scoring": {"image_size": 96},
     "patch_set": {"rounds": 1, "runs": 2, "steps": 2},
@@ -45,7 +45,9 @@ def record(defense, attack, ap, board="a", **fields):
     base = read_record(FORMAT_1)
     protocol = base.protocol.model_copy(update={"id": board})
     named = {"defense": defense, "attack": attack, "ap": ap, "clean_ap": 90.0, "protocol": protocol}
-    return base.model_copy(update=named | {"defense_fingerprint": defense} | fields)
+    protocol.settings["reduced"] = False
+    steady = {"resampled": [ap] * 1000, "clean_resampled": [90.0] * 1000, "flags": []}
+    return base.model_copy(update=named | steady | {"defense_fingerprint": defense} | fields)
 
 
 def people(*boxes):

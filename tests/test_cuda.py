@@ -207,7 +207,7 @@ def test_training(kind, m0, context):
     start = {
         "yolov2": lambda: m0,
         "FasterRCNN": lambda: torchvision_model(kind),
-        "segmenter": lambda: Segmenter().taught([[IMAGES[0]]], context.suite.threat),
+        "segmenter": lambda: Segmenter().with_patches([[IMAGES[0]]], context.suite.threat),
     }[kind]()
     trained = context.train(start, context.suite.defense_training)
     assert trained.fingerprint() != start.fingerprint()

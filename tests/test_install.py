@@ -8,11 +8,11 @@ import sys
 from tests.helpers import ROOT
 
 PLUGIN = """
-import benchmark
+import patchbench
 from defenses.tools import LEVEL
 
 def dim(images):
-    assert "site" in benchmark.__file__
+    assert "site" in patchbench.__file__
     return images * LEVEL
 """
 
@@ -22,6 +22,13 @@ def test_the_wheel_holds_all_that_a_stranger_needs(tmp_path):
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
     subprocess.run([*pip, "--no-build-isolation", "--target", site, source], check=True)
+    assert {path.name.partition("-")[0] for path in site.iterdir()} == {"bin", "patchbench"}
+    for name in ("attacks", "benchmark", "defenses", "leaderboard"):
+        modules = (
+            {file.relative_to(root) for file in (root / name).rglob("*.py")}
+            for root in (source, site / "patchbench")
+        )
+        assert next(modules) == next(modules)
     for name in ("attacks", "defenses"):
         (work / name).mkdir(parents=True)
         (work / name / "__init__.py").write_text("")

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 
 from patchbench.benchmark.config.specs import Spec
-from patchbench.benchmark.core.errors import UserError, blaming, unknown_name
+from patchbench.benchmark.core.errors import UserError, as_user_error, unknown_name
 
 
 def arguments(target: Callable[..., object], spec: Spec, given: int = 0) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def arguments(target: Callable[..., object], spec: Spec, given: int = 0) -> dict
             raise UserError(f"{spec.name} takes no options.")
         if key not in parameters and not takes_any:
             raise unknown_name(f"{spec.name} option", key, parameters)
-        with blaming(f"{spec.name}:{key}={text}", PydanticUserError):
+        with as_user_error(f"{spec.name}:{key}={text}", PydanticUserError):
             values[key] = _converted(text, parameters.get(key))
     for key, parameter in parameters.items():
         if parameter.default is Parameter.empty and key not in values:

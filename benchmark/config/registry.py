@@ -13,7 +13,7 @@ from typing import Any
 
 from patchbench.benchmark import PRODUCT
 from patchbench.benchmark.config.specs import BETWEEN_SPECS, Spec
-from patchbench.benchmark.core.errors import UserError, blaming, unknown_name
+from patchbench.benchmark.core.errors import UserError, as_user_error, unknown_name
 
 _BUILT_IN = "builtin."
 
@@ -86,7 +86,7 @@ class Registry:
         target = spec.plugin[0] if spec.plugin else self.entries[spec.name].target
         if target.endswith(".py"):
             return PluginFile(Path(target).resolve(), Path.cwd())
-        with blaming(f"The installed {self.kind} {spec.name}", ImportError):
+        with as_user_error(f"The installed {self.kind} {spec.name}", ImportError):
             module = find_spec(target.partition(":")[0])
             if module is None or module.origin is None:
                 raise ImportError(f"there is no module for its entry point, {target}")

@@ -1,7 +1,7 @@
 """The sections of a suite: the threat model, the scoring rules and the budgets."""
 
 import unicodedata
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -24,7 +24,7 @@ def class_name(label: str) -> str:
 
 APRule = Literal["voc", "voc07", "coco"]
 # Where patches go: on every target, once in the top left corner, or once away from all targets.
-Siting = Literal["person", "image", "background"]
+Position = Literal["person", "image", "background"]
 BodyName = Literal["compact", "darknet19"]
 ClassName = Annotated[str, AfterValidator(class_name)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -36,12 +36,27 @@ Batch = Annotated[int, Field(gt=0, le=BATCH)]
 class Settings(BaseModel):
     """Immutable, and strict about misspelt keys."""
 
+    in_format_1: ClassVar[str] = ""  # The names of the settings that it had then.
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def identity(self) -> dict[str, Any]:
+        """Its part in a board's id. A setting that format 1 lacked counts only once it is changed,
+        so that adding one moves no board."""
+        fields = type(self).model_fields
+        return {
+            name: [part.identity() for part in value] if name == "stages" else value
+            for name, value in self
+            if name in self.in_format_1.split() or value != fields[name].default
+        }
 
 
 class Threat(Settings):
     """What an attacker may do. Each range is drawn from uniformly, for every box."""
 
+    in_format_1 = (
+        "target scale lift rotation contrast brightness noise perspective blur lighting "
+        "printable jpeg palette"
+    )
     target: ClassName = "person"
     scale: Annotated[float, Field(gt=0, le=1)] = 0.2
     lift: Annotated[float, Field(ge=-0.5, le=0.5)] = 0.1
@@ -65,6 +80,7 @@ THREATS: dict[str, dict[str, object]] = {
 
 
 class Scoring(Settings):
+    in_format_1 = "image_size score_floor nms_iou match_iou ap_rule threshold"
     image_size: ImageSide = 416
     score_floor: Fraction = 0.01
     nms_iou: Fraction = 0.45
@@ -76,6 +92,9 @@ class Scoring(Settings):
 class Fitting(Settings):
     """The optimiser of the shared attack loop."""
 
+    in_format_1 = (
+        "steps batch resolution rate schedule amsgrad median nps_weight tv_weight tv_floor"
+    )
     steps: Steps = 2000
     batch: Batch = 4
     resolution: Annotated[int, Field(ge=2, le=PATCH_SIDE)] = 48
@@ -91,12 +110,14 @@ class Fitting(Settings):
 class PatchSet(Settings):
     """Inria-Patch: `runs` fits against each of M0 to M`rounds`. Each model's last goes to P1."""
 
+    in_format_1 = "rounds runs steps"
     rounds: Annotated[int, Field(ge=0, le=20)] = 3
     runs: Annotated[int, Field(ge=2, le=100)] = 5
     steps: Steps = 800
 
 
 class Stage(Settings):
+    in_format_1 = "size steps"
     size: ImageSide
     steps: Steps
 
@@ -104,6 +125,7 @@ class Stage(Settings):
 class Training(Settings):
     """A run of the shared training loop: one learning-rate schedule over all the stages."""
 
+    in_format_1 = "stages batch rate weight_decay freeze_early i0_repeats"
     stages: Annotated[tuple[Stage, ...], Field(min_length=1)]
     batch: Batch = 16
     rate: PositiveFloat = 1e-3

@@ -21,7 +21,7 @@ from patchbench.benchmark.config.settings import (
     Training,
 )
 from patchbench.benchmark.config.specs import Spec
-from patchbench.benchmark.core.errors import UserError, blaming, unknown_name
+from patchbench.benchmark.core.errors import UserError, as_user_error, unknown_name
 from patchbench.benchmark.core.limits import SETTINGS_BYTES, read_text
 
 
@@ -79,9 +79,8 @@ class Suite(Settings):
     @property
     def rules(self) -> dict[str, Any]:
         """What decides a figure besides the detector, the data and the threat model."""
-        return self.model_dump(
-            include={"version", "scoring", "fitting", "patch_set", "defense_training"}
-        )
+        sections = "scoring", "fitting", "patch_set", "defense_training"
+        return {"version": self.version} | {s: getattr(self, s).identity() for s in sections}
 
     def changed(self, changes: dict[str, Any]) -> "Suite":
         return Suite.model_validate(_merged(self.model_dump(), changes))
@@ -148,7 +147,7 @@ def _spends_less(suite: Suite, full: Suite) -> bool:
 
 
 def _read_suite(path: Path) -> Suite:
-    with blaming(path):
+    with as_user_error(path):
         fields = {"name": path.stem, **_read_toml(path)}
         _anchor_paths(fields, path.parent)
         parent = fields.pop("extends", None)

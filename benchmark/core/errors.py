@@ -42,7 +42,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UserError:
 
 
 @contextmanager
-def blaming(subject: object, *kinds: type[Exception]) -> Iterator[None]:
+def as_user_error(subject: object, *kinds: type[Exception]) -> Iterator[None]:
     """Turn a library's complaint into one line that names the file or option at fault."""
     caught: tuple[type[Exception], ...] = (OSError, ValueError, RecursionError, *kinds)
     try:

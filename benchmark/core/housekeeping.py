@@ -45,7 +45,7 @@ def inventory(root: Path) -> list[Artifact]:
         for folder in sorted(root.glob("*/*"))
         if _NAME.fullmatch(folder.name)
         and folder.is_dir()
-        and (folder.suffix or (folder / SUMS_FILE).exists() or folder.with_suffix(".lock").exists())
+        and (folder.suffix or (folder / SUMS_FILE).exists())
     ]
 
 

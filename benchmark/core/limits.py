@@ -22,7 +22,7 @@ REPEATS = 1000
 
 
 def bounded(path: Path, limit: int) -> Path:
-    """Call it under `blaming`, which names the file."""
+    """Call it under `as_user_error`, which names the file."""
     if (size := path.stat().st_size) > limit:
         raise ValueError(f"it is {size / _MIB:,.1f} MiB, over the limit of {limit // _MIB:,} MiB")
     return path

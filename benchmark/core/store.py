@@ -26,6 +26,9 @@ COMMANDS = ".commands"  # A locked file for each command that is running.
 class NotStoredError(Exception):
     """A read-only store was asked for something that it does not hold."""
 
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
 
 @dataclass(frozen=True)
 class Store:
@@ -37,7 +40,7 @@ class Store:
         return self.root / kind / digest(key)
 
     def holds(self, kind: str, key: Mapping[str, object]) -> bool:
-        return claim(self.path(kind, key))
+        return use_if_intact(self.path(kind, key))
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -58,7 +61,7 @@ class Store:
         Hidden files in it are scratch, and are not kept.
         """
         folder = self.path(kind, key)
-        if claim(folder):
+        if use_if_intact(folder):
             return folder
         if self.read_only:
             raise NotStoredError(folder)
@@ -92,7 +95,7 @@ class Store:
             lock.release()
 
 
-def claim(folder: Path) -> bool:
+def use_if_intact(folder: Path) -> bool:
     """Whether the artifact is whole. If so, it counts as used now, for pruning."""
     if whole := is_intact(folder):
         with suppress(OSError):

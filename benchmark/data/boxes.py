@@ -10,7 +10,7 @@ from patchbench.benchmark.data.dataset import Box
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """One image's final boxes: N x 4, with N scores and N class names."""
+    """One image's final boxes: N x 4, xyxy in its pixels, with N scores in [0, 1] and N names."""
 
     boxes: np.ndarray
     scores: np.ndarray

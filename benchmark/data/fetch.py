@@ -16,7 +16,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from patchbench.benchmark.config.catalogue import Archive, Download
-from patchbench.benchmark.core.errors import blaming
+from patchbench.benchmark.core.errors import as_user_error
 from patchbench.benchmark.core.limits import ARCHIVE_BYTES, ARCHIVE_FILES
 from patchbench.benchmark.core.progress import notice
 
@@ -40,7 +40,7 @@ def fetch(download: Download, root: Path, mirror: str | None = None) -> Path:
             notice(f"Downloading {url}")
             advice = "A mirror must hold the official archive" if mirror else "Try --mirror"
             cure = f"Cannot fetch {url}. {advice}. Or unpack your own copy at {folder}.\nCause"
-            with blaming(cure, *ftplib.all_errors, tarfile.TarError, zipfile.BadZipFile):
+            with as_user_error(cure, *ftplib.all_errors, tarfile.TarError, zipfile.BadZipFile):
                 pooch.get_logger().setLevel("WARNING")
                 file = pooch.retrieve(url, archive.checksum, name, scratch, downloader=_download)
                 _unpack(Path(file), Path(scratch))

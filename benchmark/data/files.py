@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from PIL.ImageFile import ImageFile as Decoder
 
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.hashing import file_digest
 from patchbench.benchmark.core.limits import IMAGE_PIXELS, PATCH_SIDE
 from patchbench.benchmark.data.dataset import Annotation, Truth
@@ -45,7 +45,7 @@ class ImageFile:
 
     @cached_property
     def fingerprint(self) -> str:
-        with blaming(self.path):
+        with as_user_error(self.path):
             return file_digest(self.path)
 
     def size(self) -> tuple[int, int]:
@@ -68,7 +68,7 @@ class ImageFile:
 
     @contextmanager
     def opened(self) -> Iterator[Decoder]:
-        faults = blaming(self.path, SyntaxError, Image.DecompressionBombError)
+        faults = as_user_error(self.path, SyntaxError, Image.DecompressionBombError)
         with faults, _open_image(self.path, formats=_DECODERS) as image:
             if image.width * image.height > IMAGE_PIXELS:
                 raise ValueError(
@@ -106,7 +106,7 @@ def open_patch(path: Path) -> Image.Image:
 
 
 def check_stated_size(stated: tuple[int, int], size: tuple[int, int], field: str) -> None:
-    """Call it under `blaming`. Tools that do not know the size state 0 or 1."""
+    """Call it under `as_user_error`. Tools that do not know the size state 0 or 1."""
     if min(stated) > 1 and max(abs(stated[0] - size[0]), abs(stated[1] - size[1])) > 1:
         raise ValueError(
             f"its boxes are for {stated[0]} x {stated[1]} pixels, but the upright image is "

@@ -52,4 +52,4 @@ def _tile(sample: Sample) -> Image.Image:
         Tag(box, f"{label} (ignored)", ORANGE) if ignore else Tag(box, label, GREEN)
         for label, box, ignore, _ in sample.truth.rows()
     )
-    return tagged(sample, _TILE - 8, tags, caption=sample.id)
+    return tagged(sample.open(), _TILE - 8, tags, caption=sample.id)

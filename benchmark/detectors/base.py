@@ -42,13 +42,15 @@ class Split:
 
 
 class Model(nn.Module):
-    """A network that the store can tell from any other.
+    """A network that can be told from any other, by its `fingerprint`.
 
-    `identity` covers whatever decides its output besides its classes and weights. With
-    `half_precision`, it is attacked and trained under bf16 autocast where that is faster.
+    That covers its `family`, `classes`, `identity` and weights, and no Python name, so code can be
+    renamed freely. `identity` must cover whatever else decides its output: a plugin's is filled in
+    for it. With `half_precision`, it is attacked and trained under bf16 where that is faster.
     """
 
     classes: tuple[str, ...]
+    family: ClassVar[str] = ""
     identity: str = ""
     depends_on: str = ""  # More for the store's keys, such as a library's version.
     half_precision: ClassVar[bool] = False
@@ -70,7 +72,7 @@ class Model(nn.Module):
         for tensor in self.state_dict().values():
             weights.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
         parts = (m.identity for m in self.modules() if isinstance(m, Model) and m.identity)
-        return digest(type(self).__name__, self.classes, weights.hexdigest(), *parts)
+        return digest(self.family, self.classes, weights.hexdigest(), *parts)
 
 
 class Learner(Model, ABC):
@@ -80,18 +82,27 @@ class Learner(Model, ABC):
     stored_as: ClassVar[torch.dtype] = torch.float32
 
     @abstractmethod
-    def loss(self, images: Tensor, truths: Sequence[Truth]) -> Tensor: ...
+    def loss(self, images: Tensor, truths: Sequence[Truth]) -> Tensor:
+        """The scalar that training lowers, for a batch and each image's labels. Those may name
+        classes that the model lacks, and mark boxes to `ignore`."""
 
     def freeze_early(self) -> None:
         """Stop the generic first layers from learning, if there are such layers."""
 
 
 class Detector(Model, ABC):
+    """Set `classes` to the names that it can give. A wrapper holds its detector as an attribute."""
+
     inconsistency: str = ""  # Why one image can get different results, if a probe found so.
 
     @abstractmethod
     def detect(self, images: Tensor, scoring: Scoring) -> list[Detections]:
-        """The final boxes of each image."""
+        """One `Detections` for each image: the boxes that NMS leaves at `scoring.nms_iou`, down
+        to `scoring.score_floor`.
+
+        `images` is float32, batch x 3 x H x W, RGB in [0, 1], with sides that are multiples of 32.
+        An image's result must not depend on the rest of its batch, or on earlier calls.
+        """
 
     def frozen(self, compute: Compute) -> Self:
         """A copy for inference and attacks, as fast as it can be made."""
@@ -119,7 +130,9 @@ class Differentiable(Detector):
     has_surrogate: bool = False
 
     @abstractmethod
-    def candidates(self, images: Tensor) -> Candidates: ...
+    def candidates(self, images: Tensor) -> Candidates:
+        """Every box before the floor and NMS, as many for each image, with scores that carry a
+        gradient to `images`. Unless it is overridden, `detect` is made from these."""
 
     def split(self) -> Split | None:
         """Optional. It lets attacks skip most of the first layers' work."""
@@ -152,7 +165,7 @@ class Trainable(Differentiable, Learner):
 
     @abstractmethod
     def with_class(self, name: str) -> Self:
-        """A copy that can also predict `name`."""
+        """A copy with `name` as its last class, and its other outputs all but unchanged."""
 
 
 def as_detections(boxes: Tensor, scores: Tensor, labels: Tensor, names: np.ndarray) -> Detections:

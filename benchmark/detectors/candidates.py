@@ -12,10 +12,11 @@ _TINY = 1e-9
 
 @dataclass(frozen=True)
 class Candidates:
-    """Batch x N x 4, batch x N, and batch x N x classes.
+    """`boxes` is batch x N x 4, xyxy in the image's pixels. `objectness_logits` is batch x N, and
+    `class_log_probabilities` batch x N x classes, in the order of the detector's `classes`.
 
-    A score is objectness x class probability. `evasion` is a defense's own measure of how much
-    the batch looks patched, which the adaptive attack lowers.
+    A score is objectness x class probability. `evasion` is a scalar: a defense's own measure of how
+    much the batch looks patched, which the adaptive attack lowers.
     """
 
     boxes: Tensor

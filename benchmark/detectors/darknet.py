@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.hashing import digest
 from patchbench.benchmark.core.limits import CFG_WEIGHTS
 from patchbench.benchmark.data.dataset import Truth
@@ -28,6 +28,7 @@ _EARLY_STRIDE = 8  # Layers are generic up to here, and are frozen when a defens
 
 
 class Darknet(Trainable):
+    family = "Darknet"
     half_precision = True
 
     def __init__(self, sections: Sequence[Section], classes: Sequence[str]) -> None:
@@ -116,7 +117,10 @@ def load_darknet(cfg: Path, weights: Path, names: Path, backbone: bool = False) 
 
 
 def _read_weights(path: Path, cfg: Path, totals: list[int], backbone: bool) -> Tensor:
-    with blaming(f"{path} is not a Darknet weights file", struct.error), path.open("rb") as file:
+    with (
+        as_user_error(f"{path} is not a Darknet weights file", struct.error),
+        path.open("rb") as file,
+    ):
         major, minor, _ = struct.unpack("<3i", file.read(12))
         # From version 0.2, the count of images seen takes 8 bytes and not 4.
         header = 20 if major * 10 + minor >= 2 and max(major, minor) < 1000 else 16

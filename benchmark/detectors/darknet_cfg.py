@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.limits import CFG_LAYERS, SETTINGS_BYTES, read_text
 
 _LARGEST = 1 << 16
@@ -45,7 +45,7 @@ class Section:
 
 def read_cfg(path: Path) -> list[Section]:
     """The layers, without the leading [net]."""
-    with blaming(path):
+    with as_user_error(path):
         lines = read_text(path, SETTINGS_BYTES).splitlines()
     sections: list[Section] = []
     for number, raw in enumerate(lines, 1):

@@ -10,13 +10,14 @@ from torchvision.ops import box_convert
 from torchvision.transforms.v2.functional import normalize
 
 from patchbench.benchmark.config.settings import class_name
-from patchbench.benchmark.core.errors import UserError, blaming, require
+from patchbench.benchmark.core.errors import UserError, as_user_error, require
 from patchbench.benchmark.core.hashing import digest
 from patchbench.benchmark.detectors.base import Differentiable
 from patchbench.benchmark.detectors.candidates import Candidates
 
 
 class HuggingFace(Differentiable):
+    family = "HuggingFace"
     half_precision = True
 
     def __init__(self, model: Any, processor: Any) -> None:
@@ -53,7 +54,7 @@ def load_huggingface(name: str) -> HuggingFace:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    with blaming(f"hf:name={name}", SafetensorError, RuntimeError):
+    with as_user_error(f"hf:name={name}", SafetensorError, RuntimeError):
         model, report = transformers.AutoModelForObjectDetection.from_pretrained(
             name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )

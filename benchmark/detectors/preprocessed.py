@@ -29,8 +29,10 @@ class Locality(NamedTuple):
 
 
 class Preprocessed(Differentiable):
-    """`name` is for messages. It is also the `identity`, so it must cover the settings."""
+    """`inner`, shown `transform(images)`. That takes and returns a float batch of one shape, in
+    [0, 1]. `name` is for messages. It is also the `identity`, so it must cover the settings."""
 
+    family = "Preprocessed"
     half_precision = True
 
     def __init__(

@@ -19,7 +19,7 @@ from torchvision import models
 from torchvision.models.detection import ssdlite
 from torchvision.ops import FrozenBatchNorm2d
 
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.hashing import file_digest
 from patchbench.benchmark.core.progress import notice
 
@@ -33,7 +33,7 @@ _FULL_TAIL_CHANNELS = [672, 960, 512, 256, 256, 128]  # Of each of SSDlite's fea
 def restore(name: str, path: Path, classes: int, eps: float | None) -> tuple[nn.Module, str]:
     """The network, and an identity that covers what its tensors do not."""
     fault = f"{path} does not hold the weights of {name} with {classes} classes"
-    with blaming(fault, SafetensorError, RuntimeError, UnpicklingError, EOFError):
+    with as_user_error(fault, SafetensorError, RuntimeError, UnpicklingError, EOFError):
         state = _state_dict(_read(path))
         model = models.get_model(name, weights=None, weights_backbone=None, num_classes=classes)
         tail = len(state.get(_SSDLITE_TAIL, ()))

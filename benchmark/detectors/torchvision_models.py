@@ -15,7 +15,7 @@ from torchvision import models
 from torchvision.models import detection
 
 from patchbench.benchmark.config.settings import Scoring, class_name
-from patchbench.benchmark.core.errors import UserError, blaming, unknown_name
+from patchbench.benchmark.core.errors import UserError, as_user_error, unknown_name
 from patchbench.benchmark.data.boxes import Detections
 from patchbench.benchmark.data.dataset import Truth
 from patchbench.benchmark.data.formats.names import read_names
@@ -68,6 +68,8 @@ class _Adapter(Differentiable):
 
 
 class OneStage(_Adapter):
+    family = "OneStage"
+
     def candidates(self, images: Tensor) -> Candidates:
         batch, named, scale = self._features(images)
         model, features = self.model, list(named.values())
@@ -85,6 +87,8 @@ class OneStage(_Adapter):
 
 
 class FasterRCNN(_Adapter, Trainable):
+    family = "FasterRCNN"
+
     def candidates(self, images: Tensor) -> Candidates:
         """One for each proposal, with the box of its likeliest class."""
         batch, features, scale = self._features(images)
@@ -149,7 +153,7 @@ def load_torchvision(
     if eps is not None and (weights is None or not 0 <= eps < 1):
         raise UserError("eps must be at least 0 and below 1, and needs weights=FILE.")
     if weights is None:
-        with blaming(f"Cannot download {published.url}", RuntimeError, UnpicklingError):
+        with as_user_error(f"Cannot download {published.url}", RuntimeError, UnpicklingError):
             published.get_state_dict(check_hash=True, weights_only=True)  # Only tensors pass.
         model, identity = models.get_model(name, weights=published), name
     else:

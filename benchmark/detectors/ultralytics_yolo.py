@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot, pad
 from torchvision.ops import box_convert
 
 from patchbench.benchmark.config.settings import class_name
-from patchbench.benchmark.core.errors import UserError, blaming, require
+from patchbench.benchmark.core.errors import UserError, as_user_error, require
 from patchbench.benchmark.core.hashing import digest
 from patchbench.benchmark.data.frames import GREY
 from patchbench.benchmark.detectors.base import Differentiable
@@ -22,6 +22,8 @@ OLDEST = "8.4.142"
 
 
 class Ultralytics(Differentiable):
+    family = "Ultralytics"
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model: Any = model
@@ -49,7 +51,7 @@ def load_ultralytics(weights: Path) -> Ultralytics:
         raise UserError(
             f"Ultralytics {__version__} is too old. Run: pip install 'ultralytics>={OLDEST}'"
         )
-    with blaming(
+    with as_user_error(
         f"{weights} is not an Ultralytics model", RuntimeError, TypeError, UnpicklingError, EOFError
     ):
         model: Any = YOLO(str(weights)).model

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from patchbench.benchmark import SHIPPED
 from patchbench.benchmark.config.settings import BodyName
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.store import write_atomically
 from patchbench.benchmark.data.formats.voc import VOC_CLASSES
 from patchbench.benchmark.detectors.base import Learner
@@ -51,7 +51,7 @@ def untrained(body: str, target: str, seed: int, downloads: Path) -> YOLOv2:
     """Where training starts: the compact body from ImageNet's weights, Darknet-19 from noise."""
     imagenet = None
     if body == "compact":
-        with blaming(f"Cannot download {_IMAGENET_URL}"):
+        with as_user_error(f"Cannot download {_IMAGENET_URL}"):
             file = pooch.retrieve(
                 _IMAGENET_URL, _IMAGENET_SHA256, "resnet18.safetensors", downloads
             )
@@ -75,7 +75,9 @@ def save_weights(model: Learner, path: Path, card: Card | None = None) -> None:
 
 def load_weights(model: nn.Module, path: Path) -> None:
     """If the file has a card, the model also learns what the weights were trained on."""
-    with blaming(f"{path} does not hold this detector's weights", SafetensorError, RuntimeError):
+    with as_user_error(
+        f"{path} does not hold this detector's weights", SafetensorError, RuntimeError
+    ):
         model.load_state_dict(safetensors.torch.load(path.read_bytes()))
         if text := _card_text(path):
             set_seen(model, Card.model_validate_json(text).trained_on())
@@ -83,7 +85,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
 
 def read_card(path: Path) -> Card:
     subject = f"{path} is not a weights file from `patchbench train`"
-    with blaming(subject, SafetensorError):
+    with as_user_error(subject, SafetensorError):
         return Card.model_validate_json(_card_text(path) or "{}")
 
 

@@ -17,6 +17,7 @@ from patchbench.benchmark.detectors.yolo_loss import yolo_loss
 
 
 class YOLOv2(Trainable):
+    family = "YOLOv2"
     stored_as = torch.float16
     half_precision = True
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchbench.benchmark.core.errors import blaming
+from patchbench.benchmark.core.errors import as_user_error
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
@@ -27,7 +27,9 @@ class Compute:
     def choose(cls, device: str = "auto") -> "Compute":
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
-        with blaming(f"--device {device} is not usable (try cpu)", RuntimeError, AssertionError):
+        with as_user_error(
+            f"--device {device} is not usable (try cpu)", RuntimeError, AssertionError
+        ):
             place = torch.zeros(1, device=device).device
         if place.type == "cuda":
             torch.cuda.set_device(place)  # It is the one that is seeded, and that "cuda" means.

@@ -1,6 +1,7 @@
 """Any of our detectors, defended or not, as an estimator of the Adversarial Robustness Toolbox."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,9 @@ from art.estimators.pytorch import PyTorchEstimator
 from torch import Tensor
 
 from patchbench.benchmark.config.settings import Scoring
-from patchbench.benchmark.detectors.base import Detector, Differentiable
-from patchbench.benchmark.detectors.randomness import DRAWS, is_random
+from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.devices.compute import Compute
-from patchbench.benchmark.optim.gradients import Probe, exposed
+from patchbench.benchmark.optim.gradients import Attackable, Probe, attackable
 from patchbench.benchmark.optim.losses import Targets, per_person_loss
 
 Labels = dict[str, np.ndarray]
@@ -44,7 +44,7 @@ class ArtDetector(ObjectDetectorMixin, PyTorchEstimator):  # type: ignore[misc]
         self._device, self._input_shape = self._compute.device, (3, size, size)
         self._target, self._index, self._scoring = target, detector.classes.index(target), scoring
         self._exact = detector.frozen(self._compute.exact)
-        self._attackable: Differentiable | None = None
+        self._attacked: Attackable | None = None
         self.draws, self.surrogate = 1, False
 
     @property
@@ -81,8 +81,10 @@ class ArtDetector(ObjectDetectorMixin, PyTorchEstimator):  # type: ignore[misc]
         targets = Targets(real, self._index)
         loss = 0 * images.sum()
         if any(map(len, real)):
+            probe = partial(Probe, images.detach(), torch.ones_like(images), targets, self._scoring)
+            self._attacked = self._attacked or attackable(self.model, self._compute, probe)
+            detector, self.surrogate, self.draws = self._attacked
             with self._compute.autocast():
-                detector = self._exposed(images.detach(), targets)
                 found = [detector.candidates(images) for _ in range(self.draws)]
             loss = -torch.stack([per_person_loss(each, targets) for each in found]).mean()
         return loss if isinstance(x, Tensor) else loss.numpy(force=True)
@@ -96,14 +98,6 @@ class ArtDetector(ObjectDetectorMixin, PyTorchEstimator):  # type: ignore[misc]
 
     def get_activations(self, *_: Any, **__: Any) -> np.ndarray:
         raise NotImplementedError("A defended detector has no layers to name.")
-
-    def _exposed(self, images: Tensor, targets: Targets) -> Differentiable:
-        if self._attackable is None:
-            frozen = self.model.frozen(self._compute)
-            self.draws = DRAWS if is_random(frozen, images[:1], self._scoring) else 1
-            probe = Probe(images, torch.ones_like(images), targets, self._scoring)
-            self._attackable, self.surrogate = exposed(frozen, probe)
-        return self._attackable
 
 
 def same_length(labels: Sequence[Labels]) -> list[Labels]:

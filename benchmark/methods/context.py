@@ -9,21 +9,24 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from pydantic_core import to_jsonable_python
-from torch import Tensor
+from torch import Tensor, tensor
 
-from patchbench.benchmark.config.settings import Siting, Training
+from patchbench.benchmark.config.settings import Position, Training
 from patchbench.benchmark.config.suite import Suite
+from patchbench.benchmark.core.hashing import digest, stream
 from patchbench.benchmark.core.provenance import code_digest, home_of, model_key
-from patchbench.benchmark.core.store import Store, write_atomically
+from patchbench.benchmark.core.store import NotStoredError, Store, write_atomically
 from patchbench.benchmark.data.dataset import Dataset, Sample
 from patchbench.benchmark.data.frames import Frame, Frames
 from patchbench.benchmark.detectors.base import Detector, Learner
 from patchbench.benchmark.detectors.seen import add_seen
 from patchbench.benchmark.detectors.weights import load_weights, save_weights
 from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.methods.steps import Cost
 from patchbench.benchmark.optim import training
-from patchbench.benchmark.optim.fitting import Fit, PatchFitter
+from patchbench.benchmark.optim.fitting import SNAPSHOTS, Fit, History, PatchFitter
 from patchbench.benchmark.optim.losses import Objective
+from patchbench.benchmark.optim.pixels import PixelPatch
 from patchbench.benchmark.threat.patches import load_patch, patch_fingerprint, save_patch
 from patchbench.benchmark.threat.printability import threat_key
 
@@ -42,10 +45,12 @@ class FrameEdit(Protocol):
 
 @dataclass(frozen=True)
 class Context:
-    """Holds no test data. `training_data` gives I0 less its held-out part, then the rest.
+    """All that `build` and `fit` may work with. It holds no test data.
 
-    With `retrain`, nothing that is shipped may stand in for training. `plugin` is a digest of
-    the user's code that holds this context, whose `store` keeps that code's work apart.
+    `i0` has the labelled images to fit on, and `frames.load_all(samples, size)` decodes them.
+    `training_data()` gives I0 less its held-out part, then the suite's other sources. `store` keeps
+    costly work, `compute` names the device, and `seed` should decide all that is random. With
+    `retrain`, nothing shipped may stand in for training. `plugin` is a digest of a user's code.
     """
 
     suite: Suite
@@ -57,7 +62,19 @@ class Context:
     retrain: bool = False
     frames: Frames = field(default_factory=Frames)
     plugin: str = ""
-    siting: Siting = "person"
+    position: Position = "person"
+    missing: dict[Path, Cost] = field(default_factory=dict)
+
+    def fetch(
+        self, kind: str, key: dict[str, Any], make: Callable[[Path], object], cost: Cost
+    ) -> Path | None:
+        """As `store.fetch`. In a dry run, work that is still to do joins `missing`, and gives None:
+        the caller then goes on with a stand-in, so that the work after it is counted too."""
+        try:
+            return self.store.fetch(kind, key, make)
+        except NotStoredError as error:
+            self.missing.setdefault(error.folder, cost)
+            return None
 
     def with_fitting(self, **changes: object) -> "Context":
         return replace(self, suite=self.suite.changed({"fitting": changes}))
@@ -88,20 +105,22 @@ class Context:
 
         def make(folder: Path) -> None:
             seed = self.seed, run
+            patch = PixelPatch(self.suite.fitting, seed, start)
             fitter = PatchFitter(
-                detector, objective, self.i0, self.suite, self.compute, self.frames, seed, start
+                detector, objective, self.i0, self.suite, self.compute, self.frames, seed, patch
             )
             fitter.run(folder).save(folder)
 
-        return Fit.load(self.store.fetch("patches", key, make))
+        folder = self.fetch("patches", key, make, Cost.of_fitting(self.suite))
+        return Fit.load(folder) if folder else _stand_in(key)
 
-    def find_patch(self, detector: Detector, method: str, find: Callable[[Path], Tensor]) -> Tensor:
+    def find_patch(
+        self, detector: Detector, method: str, find: Callable[[Path], Tensor], cost: Cost
+    ) -> Tensor:
         """The same, for an attack with a loop of its own. `find` gets a folder to resume from."""
         key = self.fitting_key(detector, method) | {"search": code_digest(home_of(find))}
-        folder = self.store.fetch(
-            "patches", key, lambda draft: save_patch(find(draft), draft / "patch.png")
-        )
-        return load_patch(folder / "patch.png")
+        folder = self.fetch("patches", key, lambda at: save_patch(find(at), at / "patch.png"), cost)
+        return load_patch(folder / "patch.png") if folder else _stand_in(key).patch
 
     def train(self, start: T, recipe: Training, edit: FrameEdit | None = None) -> T:
         """A trained copy of `start`, from the store if it is there. It carries its `recipe`."""
@@ -135,9 +154,19 @@ class Context:
             write_atomically(folder / "cost.json", json.dumps({"seconds": seconds}).encode())
 
         code = [model_key(start), code_digest(__name__, home_of(edit))]
-        folder = self.store.fetch("models", key | {"code": code}, make)
+        folder = self.fetch(
+            "models", key | {"code": code}, make, Cost.of_training(self.suite, recipe)
+        )
         trained = copy.deepcopy(start).eval()
+        if folder is None:
+            trained.identity = digest(key)
+            return trained
         load_weights(trained, folder / "weights.safetensors")
         trained.recipe = to_jsonable_python(key) | json.loads((folder / "cost.json").read_bytes())
         add_seen(trained, datasets if recipe.i0_repeats else others)
         return trained
+
+
+def _stand_in(key: object) -> Fit:
+    snapshots = tensor(stream(key).random((SNAPSHOTS, 3, 2, 2), np.float32))
+    return Fit(list(snapshots), History(objective=[], total=[], seconds=0))

@@ -8,11 +8,11 @@ from pathlib import Path
 from pydantic import BaseModel
 from torch import Tensor
 
-from patchbench.benchmark.config.settings import Siting
+from patchbench.benchmark.config.settings import Position
 from patchbench.benchmark.core.store import write_atomically
 from patchbench.benchmark.detectors.base import Detector, why_untrainable
 from patchbench.benchmark.methods.context import Context
-from patchbench.benchmark.methods.steps import Cost, Step
+from patchbench.benchmark.methods.steps import Step
 from patchbench.benchmark.optim.fitting import History
 from patchbench.benchmark.threat.patches import accepted, load_patch, save_patch
 
@@ -29,34 +29,38 @@ class Setup:
 
 
 class Method:
-    """What attacks and defenses can say before they run. All of it is optional.
+    """What an attack or a defense can say before it runs. All of it is optional.
 
-    `version` goes into the records of an attack, and is raised when its recipe changes.
+    `version` goes into an attack's records. Raise it when the recipe changes: a board ranks only
+    the rows that have met the newest version on it.
     """
 
     version: int = 1
 
     def unsupported(self, detector: Detector) -> str | None:
-        """Why this cannot work on the undefended `detector`, if it cannot."""
+        """A sentence on why this cannot work on the undefended `detector`, or None if it can."""
         return None
 
     def needs(self, setup: Setup) -> Sequence[Step]:
-        """Stored work that can run side by side, or that other cells share."""
+        """For built-ins: parts of its work that a cluster could run side by side, or that other
+        cells share. Leaving one out costs only time, since the store has it made on demand."""
         return ()
-
-    def cost(self, setup: Setup) -> Cost:
-        """Of the stored work that is left after that."""
-        return Cost()
 
 
 class Defense(Method, ABC):
     @abstractmethod
     def build(self, detector: Detector, context: Context) -> Detector:
-        """The defended detector. `detector` itself must be left as it is."""
+        """Return the defended detector: a wrapper that holds `detector`, or a trained copy.
+
+        It may learn from all that `context` offers, and must leave `detector` as it is. It is
+        called in every process that needs the defense, and must give the same result for the same
+        context, so costly work belongs in `context.train` or `context.store`.
+        """
 
 
 class Retraining(Defense):
-    """A defense that trains the detector further. In a stack, it is applied first."""
+    """A defense that needs a `Trainable` detector, and trains it further. A stack applies it first,
+    wherever it stands."""
 
     def unsupported(self, detector: Detector) -> str | None:
         return why_untrainable(detector)
@@ -64,21 +68,24 @@ class Retraining(Defense):
 
 @dataclass(frozen=True)
 class Victim:
+    """The suite's own detector, and the defense built on it. The patch is scored on the second."""
+
     undefended: Detector
     defended: Detector
 
 
 @dataclass(frozen=True)
 class Patches:
-    """What an attack hands back: none, one or many squares of 3 x N x N in [0, 1].
+    """What an attack hands back: none, one or many float squares of 3 x N x N, RGB in [0, 1].
 
-    `blind` says that no gradient led through the defense, so they were fitted without it.
+    Of many, each image wears one at random. `history` is the loss curve of the run that made them.
+    With `without_gradient`, none led through the defense, so they were fitted without it.
     """
 
     pixels: Sequence[Tensor]
     history: History | None = None
-    siting: Siting = "person"
-    blind: bool = False
+    position: Position = "person"
+    without_gradient: bool = False
 
     def accepted(self, maker: str) -> "Patches":
         return replace(self, pixels=[accepted(patch, maker) for patch in self.pixels])
@@ -93,16 +100,21 @@ class Patches:
     def load(cls, folder: Path) -> "Patches":
         about = _About.model_validate_json((folder / "about.json").read_bytes())
         pixels = [load_patch(folder / f"{index}.png") for index in range(about.count)]
-        return cls(pixels, about.history, about.siting, about.blind)
+        return cls(pixels, about.history, about.position, about.without_gradient)
 
 
 class _About(BaseModel):
     count: int
     history: History | None
-    siting: Siting
-    blind: bool
+    position: Position
+    without_gradient: bool
 
 
 class Attack(Method, ABC):
     @abstractmethod
-    def fit(self, victim: Victim, context: Context) -> Patches: ...
+    def fit(self, victim: Victim, context: Context) -> Patches:
+        """Return the patches, made from `context.i0` and `context.seed` alone.
+
+        A plugin may return a tensor, or a list of them. The harness rounds them to 8 bits, and
+        does all the pasting and scoring, so an attack cannot exceed the threat model.
+        """

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from patchbench.benchmark.config.settings import Scoring
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.core.progress import track
 from patchbench.benchmark.core.provenance import code_digest, model_key
@@ -59,7 +59,7 @@ class Evaluation:
 
     @classmethod
     def load(cls, path: Path) -> "Evaluation":
-        with blaming(path):
+        with as_user_error(path):
             stored = _Stored.model_validate_json(path.read_bytes())
         detections = list(map(Detections.of, stored.detections))
         return cls(list(map(Truth.of, stored.truths)), detections, stored.seconds)
@@ -75,7 +75,7 @@ def attacked_frames(
     paster, results = Paster(context.suite.threat), []
     for frame in frames:
         rng = stream("scoring", context.seed, frame.id)
-        footprint = draw_footprint(frame, context.suite.threat, rng, context.siting)
+        footprint = draw_footprint(frame, context.suite.threat, rng, context.position)
         results.append(paster.patched(frame, patches[int(rng.integers(len(patches)))], footprint))
     return results
 
@@ -89,10 +89,14 @@ def in_own_pixels(found: Detections, sample: Sample, scoring: Scoring) -> Detect
 def evaluation_key(
     detector: Detector, dataset: Dataset, patches: Sequence[Tensor], context: Context, draw: int = 0
 ) -> dict[str, object]:
-    pasting = [patch_fingerprint(patches), threat_key(context.suite.threat), context.seed]
-    if context.siting != "person":
-        pasting.append(context.siting)
-    return ({"draw": draw} if draw else {}) | {
+    pasting = [
+        patch_fingerprint(patches),
+        threat_key(context.suite.threat),
+        context.seed,
+        context.position,
+    ]
+    return {
+        "draw": draw,
         "code": code_digest(__name__),
         "detector": model_key(detector),
         "data": dataset.fingerprint,

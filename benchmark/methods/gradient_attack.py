@@ -5,10 +5,8 @@ from dataclasses import replace
 
 from patchbench.benchmark.detectors.base import Detector, why_no_gradient
 from patchbench.benchmark.methods.context import Context
-from patchbench.benchmark.methods.contracts import Attack, Patches, Setup, Victim
-from patchbench.benchmark.methods.selection import SELECTION_IMAGES, strongest
-from patchbench.benchmark.methods.steps import Cost
-from patchbench.benchmark.optim.fitting import SNAPSHOTS
+from patchbench.benchmark.methods.contracts import Attack, Patches, Victim
+from patchbench.benchmark.methods.selection import strongest
 from patchbench.benchmark.optim.gradients import NoGradientError
 from patchbench.benchmark.optim.losses import Objective
 
@@ -22,7 +20,7 @@ class GradientAttack(Attack):
             return self.follow(victim.defended, victim, context)
         except NoGradientError:
             # A patch that never moved would make the defense look robust.
-            return replace(self.follow(victim.undefended, victim, context), blind=True)
+            return replace(self.follow(victim.undefended, victim, context), without_gradient=True)
 
     @abstractmethod
     def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
@@ -34,11 +32,6 @@ class Descent(GradientAttack):
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
-
-    def cost(self, setup: Setup) -> Cost:
-        suite, images = setup.context.suite, len(setup.context.i0.samples)
-        choosing = Cost.of_scoring(SNAPSHOTS * min(SELECTION_IMAGES, images))
-        return Cost.of_fitting(suite, suite.fitting.steps) + choosing
 
     def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
         fit = context.fit_patch(source, self.objective)

@@ -13,9 +13,10 @@ from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.evaluation import evaluate, evaluation_key
+from patchbench.benchmark.methods.steps import Cost
 from patchbench.benchmark.threat.patches import patch_fingerprint
 
-SELECTION_IMAGES = 128
+_IMAGES = 128
 
 
 def strongest(
@@ -25,7 +26,7 @@ def strongest(
 
     A lower loss need not mean a lower AP.
     """
-    suite, images = context.suite, (among or context.i0).pick(SELECTION_IMAGES, "selection")
+    suite, images = context.suite, (among or context.i0).pick(_IMAGES, "selection")
     # A run of few steps repeats its snapshots.
     distinct = list({patch_fingerprint([patch]): patch for patch in patches}.values())
 
@@ -39,5 +40,8 @@ def strongest(
         write_atomically(folder / "ap.json", json.dumps(aps).encode())
 
     key = evaluation_key(detector, images, distinct, context) | {"code": code_digest(__name__)}
-    aps = json.loads((context.store.fetch("selections", key, make) / "ap.json").read_bytes())
+    folder = context.fetch(
+        "selections", key, make, Cost.of_scoring(len(distinct) * len(images.samples))
+    )
+    aps = json.loads((folder / "ap.json").read_bytes()) if folder else [0]
     return distinct[min(reversed(range(len(aps))), key=lambda index: aps[index] or 0)]

@@ -1,16 +1,13 @@
 """The unit of work: what it needs first, and roughly what it costs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from patchbench.benchmark.config.settings import Training
 from patchbench.benchmark.config.suite import Suite
-from patchbench.benchmark.scoring.records import Failure, StoredCell
 
 # The cost of one image, in forward passes over a square one. Photographs fill about 3/4 of it.
 _FITTING, _TRAINING, _SCORING = 1.3, 2.9, 0.9
-
-Ending = Failure | StoredCell | None  # How a step went. Only a cell's last gives a result.
 
 
 @dataclass(frozen=True)
@@ -21,8 +18,8 @@ class Cost:
     exact: float = 0
 
     @classmethod
-    def of_fitting(cls, suite: Suite, steps: int) -> "Cost":
-        return cls(fast=_FITTING * suite.fitting.batch * steps)
+    def of_fitting(cls, suite: Suite, times: int = 1) -> "Cost":
+        return cls(fast=_FITTING * suite.fitting.batch * suite.fitting.steps * times)
 
     @classmethod
     def of_training(cls, suite: Suite, recipe: Training) -> "Cost":
@@ -33,9 +30,6 @@ class Cost:
     def of_scoring(cls, images: int) -> "Cost":
         return cls(exact=_SCORING * images)
 
-    def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.fast + other.fast, self.exact + other.exact)
-
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -44,12 +38,7 @@ class Step:
 
     name: str
     run: Callable[[], object]
-    cost: Cost
     needs: tuple["Step", ...] = ()
-
-    def failed_need(self, endings: Mapping[str, Ending]) -> Failure | None:
-        ended = (endings[need.name] for need in self.needs)
-        return next((ending for ending in ended if isinstance(ending, Failure)), None)
 
 
 def in_order(goals: Iterable[Step]) -> list[Step]:

@@ -7,20 +7,20 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor
-from torch.nn.functional import pad
 
 from patchbench.benchmark.config.suite import Suite
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.core.store import write_atomically
 from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.data.frames import Frame, Frames, by_shape, draw_batch, stack
-from patchbench.benchmark.detectors.base import Detector, differentiable
-from patchbench.benchmark.detectors.randomness import DRAWS, is_random, seeded
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.randomness import seeded
 from patchbench.benchmark.devices.compute import Compute, upload
 from patchbench.benchmark.devices.portability import portable
 from patchbench.benchmark.optim.checkpoint import Checkpoint
-from patchbench.benchmark.optim.gradients import Probe, exposed
+from patchbench.benchmark.optim.gradients import Probe, attackable
 from patchbench.benchmark.optim.losses import Objective, Targets
+from patchbench.benchmark.optim.pixels import PixelPatch, random_start
 from patchbench.benchmark.optim.training import cosine_rate
 from patchbench.benchmark.optim.windowed import WindowedDetector
 from patchbench.benchmark.threat.pasting import Paster
@@ -90,7 +90,7 @@ class PatchFitter:
         compute: Compute,
         frames: Frames,
         seed: tuple[int, int],
-        start: Tensor | None = None,
+        patch: PixelPatch | None = None,
     ) -> None:
         compute = detector.precision(compute)
         self._objective, self._suite, self._compute = objective, suite, compute
@@ -103,38 +103,29 @@ class PatchFitter:
         fitting = suite.fitting
         self._paster = Paster(suite.threat, compute.device)
         self._epoch = max(1, len(attacked) // fitting.batch)
-        shape = (3, fitting.resolution, fitting.resolution)
-        # The first run starts from grey, as Thys's does. Further ones start from noise, to differ.
-        noise = stream("start", seed).random(shape)
-        if start is None:
-            start = torch.from_numpy(noise if seed[1] else np.full(shape, 0.5))
-        self.pixels = start.to(compute.device, torch.float32, copy=True).requires_grad_()
-        self._optimiser = torch.optim.Adam([self.pixels], fitting.rate, amsgrad=fitting.amsgrad)
-
-        frozen, self._surrogate, self._draws = detector.frozen(compute), False, 1
-        if detector.identity or detector.wrapped():  # A bare network has nothing to hide.
-            probe = self._probe(torch.tensor(noise, dtype=torch.float32, device=compute.device))
-            with compute.autocast():
-                self._draws = DRAWS if is_random(frozen, probe.images[:1], suite.scoring) else 1
-                frozen, self._surrogate = exposed(frozen, probe)
-        self._detector = differentiable(frozen)
+        self.patch = (patch or PixelPatch(fitting, seed)).to(compute.device)
+        self._optimiser = torch.optim.Adam(
+            self.patch.parameters(), fitting.rate, amsgrad=fitting.amsgrad
+        )
+        self._attacked = attackable(detector, compute, self._probe)
         # On a GPU, a launch for each crop costs more than the whole batch does.
         on_cpu = compute.device.type == "cpu" and torch.backends.mkldnn.is_available()
-        split = self._detector.split() if on_cpu else None
+        split = self._attacked.detector.split() if on_cpu else None
         self._windowed = WindowedDetector(split) if split else None
 
     def run(self, folder: Path) -> Fit:
         """Fit the patch, resuming from `folder`."""
         steps = self._suite.fitting.steps
-        losses = self.pixels.new_zeros(steps, 2)
-        snapshots = self.pixels.new_zeros(SNAPSHOTS, *self.pixels.shape)
-        state = {"pixels": self.pixels, "losses": losses, "snapshots": snapshots}
+        rendered = self.patch()
+        losses = rendered.new_zeros(steps, 2)
+        snapshots = rendered.new_zeros(SNAPSHOTS, *rendered.shape)
+        state = {**self.patch.state_dict(), "losses": losses, "snapshots": snapshots}
         checkpoint = Checkpoint(folder, state, self._optimiser)
         for step in checkpoint.steps(steps, "Fitting a patch"):
             losses[step] = self.step(step)
             due = slice(step * SNAPSHOTS // steps, (step + 1) * SNAPSHOTS // steps)
             if due.stop > due.start:
-                snapshots[due] = self._filtered().detach()
+                snapshots[due] = self.patch().detach()
         if not (losses.isfinite().all() and snapshots.isfinite().all()):
             raise FloatingPointError("the attack's loss or gradient became NaN or infinite")
         objective, total = losses.T.tolist()
@@ -142,39 +133,37 @@ class PatchFitter:
             objective=objective,
             total=total,
             seconds=checkpoint.seconds,
-            surrogate=self._surrogate,
-            draws=self._draws,
+            surrogate=self._attacked.surrogate,
+            draws=self._attacked.draws,
         )
         return Fit(list(snapshots.cpu()), history)
 
     def step(self, number: int) -> Tensor:
         """One update. Returns J_obj and the total loss, without waiting for the device."""
-        fitting = self._suite.fitting
+        fitting, pixels = self._suite.fitting, self.patch.pixels
         objective = self.objective(number)
-        smoothness = (fitting.tv_weight * total_variation(self.pixels)).clamp(min=fitting.tv_floor)
-        printability = fitting.nps_weight * non_printability(self.pixels, self._paster.palette)
+        smoothness = (fitting.tv_weight * total_variation(pixels)).clamp(min=fitting.tv_floor)
+        printability = fitting.nps_weight * non_printability(pixels, self._paster.palette)
         total = objective + smoothness + printability
         self._optimiser.zero_grad()
-        total.backward(inputs=[self.pixels])  # A plugin's own weights need no gradient.
+        total.backward(inputs=[*self.patch.parameters()])  # A plugin's weights need no gradient.
         self._optimiser.param_groups[0]["lr"] = self._rate(number)
         self._optimiser.step()
-        self.pixels.detach().clamp_(0, 1)
+        self.patch.project()
         return torch.stack([objective, total]).detach()
 
     def objective(self, number: int) -> Tensor:
         """J_obj on the images and transforms of one step. A batch is of one shape."""
         frames, footprints = self._batch(number, self._suite.fitting.batch)
-        images = self._paster.paste(
-            stack(frames, self._compute.device), self._filtered(), footprints
-        )
+        images = self._paster.paste(stack(frames, self._compute.device), self.patch(), footprints)
         targets, losses = self._targets(frames), []
         with seeded("fitting", self._seed, number):
-            for _ in range(self._draws):
+            for _ in range(self._attacked.draws):
                 with self._compute.autocast():
                     if self._windowed:
                         candidates = self._windowed.candidates(images, frames, footprints)
                     else:
-                        candidates = self._detector.candidates(images)
+                        candidates = self._attacked.detector.candidates(images)
                 losses.append(portable(self._objective.loss)(candidates, targets))
         return torch.stack(losses).mean()
 
@@ -193,7 +182,8 @@ class PatchFitter:
             classes.index(PATCH_CLASS) if PATCH_CLASS in classes else None,
         )
 
-    def _probe(self, patch: Tensor) -> Probe:
+    def _probe(self) -> Probe:
+        patch = random_start(self._suite.fitting, self._seed).to(self._compute.device)
         frames, footprints = self._batch(-1, self._suite.fitting.batch)
         clean = stack(frames, self._compute.device)
         images = self._paster.paste(clean.clone(), patch, footprints)
@@ -206,10 +196,3 @@ class PatchFitter:
             return cosine_rate(fitting.rate, step / fitting.steps)
         drops = step // (self._epoch * _EPOCHS_PER_DROP) if fitting.schedule == "stepped" else 0
         return fitting.rate * 0.1**drops
-
-    def _filtered(self) -> Tensor:
-        size = self._suite.fitting.median
-        if size == 1:
-            return self.pixels
-        padded = pad(self.pixels, [size // 2] * 4, "replicate")
-        return padded.unfold(1, size, 1).unfold(2, size, 1).flatten(3).median(3).values

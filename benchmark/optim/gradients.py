@@ -8,7 +8,7 @@ pixels, and the defense's own is kept only if it lowers the loss about as much.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from torch.nn.functional import interpolate
 
 from patchbench.benchmark.config.settings import Scoring
 from patchbench.benchmark.core.errors import UnsupportedError
-from patchbench.benchmark.detectors.base import Detector, Differentiable
+from patchbench.benchmark.detectors.base import Detector, Differentiable, differentiable
 from patchbench.benchmark.detectors.preprocessed import Preprocessed, Transform, straight_through
-from patchbench.benchmark.detectors.randomness import seeded
+from patchbench.benchmark.detectors.randomness import DRAWS, is_random, seeded
+from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.optim.losses import Targets, per_person_loss
 
 _ENTRANCES = "detect", "candidates"
@@ -63,7 +64,26 @@ class Probe:
         return float(self.loss(detector, up) - self.loss(detector, down))
 
 
-def exposed(frozen: Detector, probe: Probe) -> tuple[Differentiable, bool]:
+class Attackable(NamedTuple):
+    """With `surrogate`, its gradient is not the true one. A random one needs several `draws`."""
+
+    detector: Differentiable
+    surrogate: bool = False
+    draws: int = 1
+
+
+def attackable(detector: Detector, compute: Compute, make_probe: Callable[[], Probe]) -> Attackable:
+    """A frozen copy with the same output, and the most useful gradient that can be found."""
+    frozen = detector.frozen(compute)
+    if not (detector.identity or detector.wrapped()):  # A bare network has nothing to hide.
+        return Attackable(differentiable(frozen))
+    probe = make_probe()
+    with compute.autocast():
+        draws = DRAWS if is_random(frozen, probe.images[:1], probe.scoring) else 1
+        return Attackable(*_with_gradient(frozen, probe), draws)
+
+
+def _with_gradient(frozen: Detector, probe: Probe) -> tuple[Differentiable, bool]:
     """A detector with the same output and a useful gradient, and whether that took BPDA.
 
     `frozen` is a private copy, and may be changed.
@@ -73,7 +93,7 @@ def exposed(frozen: Detector, probe: Probe) -> tuple[Differentiable, bool]:
         if not isinstance(frozen, Differentiable) or probe.gradient(frozen) is None:
             raise NoGradientError("No gradient reaches the images through `candidates`.")
         return frozen, False
-    through, bridged = exposed(inner, probe)
+    through, bridged = _with_gradient(inner, probe)
     if through is not inner:
         path = next(name for name, part in frozen.named_modules() if part is inner)
         frozen.set_submodule(path, through)
@@ -97,7 +117,7 @@ def _wins(own: Differentiable, bypass: Differentiable, probe: Probe) -> bool:
 def _bypass(defended: Detector, inner: Differentiable, scoring: Scoring) -> Preprocessed:
     if isinstance(defended, Preprocessed):
         return Preprocessed(inner, partial(_bpda, defended.view), defended.name, defended.locality)
-    view = partial(_overheard, defended, inner, scoring)
+    view = partial(_inner_input, defended, inner, scoring)
     return Preprocessed(inner, partial(_bpda, view), type(defended).__name__)
 
 
@@ -107,16 +127,16 @@ def _bpda(view: Transform, images: Tensor) -> Tensor:
     return straight_through(seen, images)
 
 
-def _overheard(defended: Detector, inner: Detector, scoring: Scoring, images: Tensor) -> Tensor:
+def _inner_input(defended: Detector, inner: Detector, scoring: Scoring, images: Tensor) -> Tensor:
     """What a wrapper of any kind shows its inner detector. Of several views, one at random."""
     views: list[Tensor] = []
 
-    def listening(method: Callable[..., Any], images: Tensor, *more: Any, **named: Any) -> Any:
+    def recording(method: Callable[..., Any], images: Tensor, *more: Any, **named: Any) -> Any:
         views.extend(images.detach().split(1))
         return method(images, *more, **named)
 
     seen = []
-    vars(inner).update({name: partial(listening, getattr(inner, name)) for name in _ENTRANCES})
+    vars(inner).update({name: partial(recording, getattr(inner, name)) for name in _ENTRANCES})
     try:
         for image in images.split(1):
             views.clear()

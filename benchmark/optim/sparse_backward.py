@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import conv2d
+from torch.nn.functional import conv2d, linear
 from torch.overrides import TorchFunctionMode
 
 _ROW_STEP = 64  # Each new matrix size costs a new kernel, so sizes are rounded up.
 
 Pair = tuple[int, int]
+Multiplier = Callable[[Tensor], Tensor]
 
 
 class SparseBackward(TorchFunctionMode):
@@ -28,7 +29,7 @@ class SparseBackward(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._matrices: dict[Tensor, Tensor] = {}
+        self._multipliers: dict[Tensor, Multiplier] = {}
 
     def following(self, changes: Sequence[tuple[int, int, int, int, int]], height: int) -> Self:
         """Each change is an image's index and a box, in the cells of a map of this height."""
@@ -56,13 +57,11 @@ class SparseBackward(TorchFunctionMode):
         self._boxes = self._boxes + np.array([-reach, -reach, reach, reach])
         if (stride, padding, groups) != ((1, 1), (reach, reach), 1):
             return conv2d(features, weight, bias, stride, padding, dilation, groups)
-        if weight not in self._matrices:
+        if weight not in self._multipliers:
             by_input = weight.flip(2, 3).permute(1, 2, 3, 0).flatten(1).contiguous()
-            self._matrices[weight] = torch.ops.mkldnn._reorder_linear_weight(
-                by_input, 8 * _ROW_STEP
-            )
+            self._multipliers[weight] = _multiplier(by_input)
         output: Tensor = _Convolve.apply(
-            features, weight, bias, reach, dilation[0], self._matrices[weight], changed
+            features, weight, bias, reach, dilation[0], self._multipliers[weight], changed
         )
         return output
 
@@ -90,10 +89,11 @@ class _Convolve(torch.autograd.Function):
         bias: Tensor,
         reach: int,
         dilation: int,
-        matrix: Tensor,
+        multiply: Multiplier,
         changed: np.ndarray,
     ) -> Tensor:
-        ctx.reach, ctx.dilation, ctx.matrix, ctx.changed = reach, dilation, matrix, changed
+        ctx.reach, ctx.dilation, ctx.multiply, ctx.changed = reach, dilation, multiply, changed
+        ctx.inputs = weight.shape[1]
         return conv2d(features, weight, bias, 1, reach, dilation)
 
     @staticmethod
@@ -102,15 +102,24 @@ class _Convolve(torch.autograd.Function):
         rows = gradient.permute(0, 2, 3, 1).flatten(0, 2).contiguous()
         live = np.bitwise_or.reduce(rows.view(torch.uint8).numpy(), axis=1) != 0
         cells, taps = _taps(ctx.changed, live, ctx.reach, ctx.dilation)
-        result = gradient.new_zeros(len(rows), len(ctx.matrix))
+        result = gradient.new_zeros(len(rows), ctx.inputs)
         if len(cells):
             gathered = rows.index_select(0, torch.from_numpy(taps.clip(0)))
             gathered.index_fill_(0, torch.from_numpy(np.flatnonzero(taps < 0)), 0)
-            product = torch.ops.mkldnn._linear_pointwise(
-                gathered.view(-1, ctx.matrix.shape[1]), ctx.matrix, None, "none", [], ""
-            )
+            product = ctx.multiply(gathered)
             result.index_copy_(0, torch.from_numpy(cells), product[: len(cells)])
         return result.view(*ctx.changed.shape, -1).permute(0, 3, 1, 2), *[None] * 6
+
+
+def _multiplier(matrix: Tensor) -> Multiplier:
+    """oneDNN can lay a matrix out once for its kernels, but only by torch's private operators."""
+    shape, private = (-1, matrix.shape[1]), torch.ops.mkldnn
+    try:
+        packed = private._reorder_linear_weight(matrix, 8 * _ROW_STEP)
+        private._linear_pointwise(matrix[:1], packed, None, "none", [], "")
+    except (AttributeError, RuntimeError):
+        return lambda rows: linear(rows.view(shape), matrix)
+    return lambda rows: private._linear_pointwise(rows.view(shape), packed, None, "none", [], "")
 
 
 def _taps(

@@ -2,8 +2,8 @@
 
 import copy
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from patchbench.benchmark.core.errors import UserError
 from patchbench.benchmark.core.hashing import digest
 from patchbench.benchmark.core.provenance import code_digest, model_key
 from patchbench.benchmark.core.store import NotStoredError, Store, write_atomically
-from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.base import Detector, why_no_gradient
 from patchbench.benchmark.detectors.preprocessed import Preprocessed
 from patchbench.benchmark.detectors.randomness import seeded
 from patchbench.benchmark.devices.portability import portable
@@ -30,7 +30,7 @@ from patchbench.benchmark.methods.contracts import (
     Victim,
 )
 from patchbench.benchmark.methods.gradient_attack import Descent
-from patchbench.benchmark.methods.steps import Cost, Step
+from patchbench.benchmark.methods.steps import Step
 from patchbench.benchmark.optim.losses import Objective
 from patchbench.benchmark.plugins.forms import instantiate
 from patchbench.benchmark.plugins.importing import load
@@ -76,6 +76,7 @@ class _Plugin:
         with seeded("importing"):
             self._import = load(registry.source(spec))
         self.observation, self.folder = self._import.observation, self._import.folder
+        self.running = self._import.running
         with self.running():
             self._member, target = registry.member(spec, self._import.module)
             self.made, options = instantiate(target, spec, registry.kind)
@@ -88,11 +89,6 @@ class _Plugin:
     def signature(self) -> str:
         """Of its code, its options and all that it has read so far. No file's name counts."""
         return digest(self._member, self._options, self.observation.contents)
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with self._import.running():
-            yield
 
     def unused(self) -> "_Plugin":
         """This one the first time, and then a new one, so that no use depends on an earlier one."""
@@ -220,12 +216,8 @@ class _UserAttack(_UserMethod, Attack):
             )
 
     def unsupported(self, detector: Detector) -> str | None:
-        descent = _descent(self.plugin)
-        return descent.unsupported(detector) if descent else super().unsupported(detector)
-
-    def cost(self, setup: Setup) -> Cost:
-        descent = _descent(self.plugin)
-        return descent.cost(setup) if descent else Cost()
+        has_fit = hasattr(self.plugin.made, "fit")
+        return super().unsupported(detector) if has_fit else why_no_gradient(detector)
 
     def fit(self, victim: Victim, context: Context) -> Patches:
         plugin = self.plugin.unused()
@@ -234,18 +226,15 @@ class _UserAttack(_UserMethod, Attack):
         def make(folder: Path) -> None:
             copies = copy.deepcopy((victim.undefended, victim.defended))
             given = Victim(*(detector.to(context.compute.device) for detector in copies))
-            with seeded("attacking", context.seed), plugin.running():
-                made = portable((_descent(plugin) or plugin.made).fit)(given, own)
+            made = portable(plugin.made.fit)(given, own)
             if not isinstance(made, Patches):
                 made = Patches(made if isinstance(made, list | tuple) else [made])
             made.accepted(f"The attack {plugin.spec}").save(folder)
 
-        return Patches.load(own.store.fetch("attacks", {}, make))
-
-
-def _descent(plugin: _Plugin) -> Descent | None:
-    """A loss function is lowered by the shared loop."""
-    return None if hasattr(plugin.made, "fit") else Descent(Objective("plugin", plugin.made))
+        with seeded("attacking", context.seed), plugin.running():
+            if hasattr(plugin.made, "fit"):
+                return Patches.load(own.store.fetch("attacks", {}, make))
+            return Descent(Objective("plugin", plugin.made)).fit(victim, own)
 
 
 class _Stack(Defense):
@@ -260,9 +249,6 @@ class _Stack(Defense):
 
     def needs(self, setup: Setup) -> Sequence[Step]:
         return self._inside_out[0].needs(setup)
-
-    def cost(self, setup: Setup) -> Cost:
-        return sum((layer.cost(setup) for layer in self._inside_out), Cost())
 
     def build(self, detector: Detector, context: Context) -> Detector:
         for layer in self._inside_out:

@@ -71,7 +71,7 @@ class CellRun:
             "protocol": self._protocol,
             "detectors": [model_key(bench.detector), model_key(self._defended)],
             "attack": [str(self._cell.attack), self._origin, bool(self._cell.earlier)],
-            "patches": [patch_fingerprint(made.pixels), made.siting, digest(made.history)],
+            "patches": [patch_fingerprint(made.pixels), made.position, digest(made.history)],
             "seed": bench.job.seed,
             "compute": str(bench.compute),
         }
@@ -80,7 +80,7 @@ class CellRun:
 
     @property
     def _draws(self) -> int:
-        return self._bench.traits(self._cell.defense)[0]
+        return self._bench.draws_and_latency(self._cell.defense)[0]
 
     def _write(self, folder: Path) -> None:
         """The cell's records and pictures."""
@@ -89,7 +89,7 @@ class CellRun:
             clean = self._evaluations(dataset, Patches([]))
             attacked = self._evaluations(dataset, made)
             self._record(split, clean, attacked).save(folder / f"{split}{SUFFIX}")
-        context = replace(bench.testing, siting=made.siting)
+        context = replace(bench.testing, position=made.position)
         sheet = draw_sheet(dataset, clean[0], attacked[0], made.pixels, context)
         title = f"{self._cell.defense} against {self._cell.attack}, on {dataset.name}"
         sheet.suptitle(title, parse_math=False)
@@ -105,7 +105,10 @@ class CellRun:
         bench, attack = self._bench, self._cell.attack
         made = bench.attack(self._defended, attack)
         history = made.history
-        raised = {ZERO_GRADIENT: made.blind, NOT_CONVERGED: history and history.is_still_falling()}
+        raised = {
+            ZERO_GRADIENT: made.without_gradient,
+            NOT_CONVERGED: history and history.is_still_falling(),
+        }
         flags = [flag for flag, applies in raised.items() if applies]
         version = bench.attacker(attack).version
         return made, _Origin(version, bool(history and history.surrogate), flags)
@@ -117,11 +120,11 @@ class CellRun:
         now = self._defended.fingerprint(), self._bench.job.seed, _conditions(self._protocol)
         flags += [FITTED_ELSEWHERE] * (then != now)
         origin = _Origin(record.attack_version, record.surrogate_gradient, flags)
-        return Patches([load_patch(file.with_name("patch.png"))], siting=record.siting), origin
+        return Patches([load_patch(file.with_name("patch.png"))], position=record.siting), origin
 
     def _evaluations(self, dataset: Dataset, worn: Patches) -> list[Evaluation]:
         return [
-            self._bench.evaluate(self._defended, dataset, worn.pixels, worn.siting, draw)
+            self._bench.evaluate(self._defended, dataset, worn.pixels, worn.position, draw)
             for draw in range(self._draws)
         ]
 
@@ -165,14 +168,14 @@ class CellRun:
                 **versions("torch", "torchvision", "numpy", "PIL"),
             },
             attack_version=self._origin.attack_version,
-            siting=made.siting,
+            siting=made.position,
             surrogate_gradient=self._origin.surrogate_gradient,
             rescored=self._cell.earlier is not None,
             hidden=100 * float((~still_seen[seen]).mean()) if seen.any() else None,
             decoy_rate=mistaken_share(first.truths, first.detections, PATCH_CLASS, target, scoring)
-            if made.siting == "background"
+            if made.position == "background"
             else None,
-            latency_ms=1000 * bench.traits(self._cell.defense)[1],
+            latency_ms=1000 * bench.draws_and_latency(self._cell.defense)[1],
             ap_draws=aps if self._draws > 1 else [],
             clean_resampled=self._resampled(clean) if split == "I1" else [],
             resampled=self._resampled(attacked) if split == "I1" else [],
@@ -198,10 +201,13 @@ class CellRun:
         if self._defended is bench.detector:
             return False
         # Nearly every defense differs on the first images, which saves scoring the rest.
-        glance, context = unseen.pick(_GLANCE, "glance"), replace(bench.testing, siting=made.siting)
+        glance, context = (
+            unseen.pick(_GLANCE, "glance"),
+            replace(bench.testing, position=made.position),
+        )
         return _agree(
             *(evaluate(d, glance, made.pixels, context, shown=False) for d in both)
-        ) and _agree(*(bench.evaluate(d, unseen, made.pixels, made.siting) for d in both))
+        ) and _agree(*(bench.evaluate(d, unseen, made.pixels, made.position) for d in both))
 
 
 def _conditions(protocol: Protocol) -> tuple[object, ...]:

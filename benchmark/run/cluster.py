@@ -21,14 +21,12 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from patchbench.benchmark.config.registry import Registry
-from patchbench.benchmark.core.errors import UserError, blaming, explain
+from patchbench.benchmark.core.errors import UserError, as_user_error, explain
 from patchbench.benchmark.core.hashing import digest
-from patchbench.benchmark.core.progress import notice
 from patchbench.benchmark.core.provenance import whole_digest
 from patchbench.benchmark.core.store import Store
-from patchbench.benchmark.methods.steps import Ending
 from patchbench.benchmark.plugins.importing import mirrored
-from patchbench.benchmark.run.graph import Graph, attempt
+from patchbench.benchmark.run.graph import Ending, Graph, Runner, attempt
 from patchbench.benchmark.run.job import Cell, Job
 from patchbench.benchmark.run.workbench import Workbench
 from patchbench.benchmark.scoring.records import Failure
@@ -62,7 +60,7 @@ class _Order:
 def run_on_ray(graph: Graph, address: str) -> Iterator[tuple[str, Ending]]:
     """Each step's name and outcome, as it ends. A step fails if one that it needs has."""
     job, on_gpu = graph.bench.job, graph.bench.compute.device.type == "cuda"
-    with blaming(f"Cannot write to the store, {job.store.root}"):
+    with as_user_error(f"Cannot write to the store, {job.store.root}"):
         job.store.root.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=job.store.root.resolve(), prefix=".ray-")
     with scratch, _connected(address):
@@ -78,32 +76,25 @@ def run_on_ray(graph: Graph, address: str) -> Iterator[tuple[str, Ending]]:
         needs = {"num_gpus": 1, "num_cpus": 0} if on_gpu else {"num_cpus": threads}
         # A process stays on the first GPU that it used, so each GPU task needs a new one.
         task = ray.remote(max_retries=_RETRIES, max_calls=int(on_gpu), **needs)(_work)
-        yield from _schedule(graph, task, ray.put(order))
+        yield from graph.run(_runner(graph, task, ray.put(order)))
 
 
-def _schedule(graph: Graph, task: Any, order: object) -> Iterator[tuple[str, Ending]]:
-    outcomes: dict[str, Ending] = {}
-    waiting = dict(graph.steps)
+def _runner(graph: Graph, task: Any, order: object) -> Runner:
     running: dict[object, str] = {}
-    while waiting or running:
-        for name, step in list(waiting.items()):
-            if all(need.name in outcomes for need in step.needs):
-                del waiting[name]
-                if failure := step.failed_need(outcomes):
-                    outcomes[name] = failure
-                    yield name, failure
-                else:
-                    running[task.options(name=name).remote(order, name)] = name
-        for ended in ray.wait(list(running))[0] if running else ():
-            name = running.pop(ended)
-            try:
-                outcomes[name] = ray.get(ended)
-            except RayError as error:
-                cause = str(error).strip().splitlines()[0]
-                outcomes[name] = Failure("failed", f"Its Ray worker kept dying: {cause}")
-            ending = "failed" if isinstance(outcomes[name], Failure) else "done"
-            notice(f"[{len(outcomes)}/{len(graph.steps)}] {name}: {ending}")
-            yield name, outcomes[name]
+
+    def next_to_end(ready: list[str]) -> tuple[str, Ending]:
+        for name in [name for name in ready if name not in running.values()]:
+            running[task.options(name=name).remote(order, name)] = name
+        (ended,), _ = ray.wait(list(running))
+        try:
+            ending = ray.get(ended)
+        except RayError as error:
+            cause = str(error).strip().splitlines()[0]
+            ending = Failure("failed", f"Its Ray worker kept dying: {cause}")
+        graph.announce(running[ended], ": failed" if isinstance(ending, Failure) else ": done")
+        return running.pop(ended), ending
+
+    return next_to_end
 
 
 def _work(order: _Order, name: str) -> Ending:
@@ -114,10 +105,12 @@ def _work(order: _Order, name: str) -> Ending:
 def _connected(address: str) -> Iterator[None]:
     host, _, port = address.rpartition(":")
     if address not in {"local", "auto"}:  # Ray itself would go on trying for many minutes.
-        with blaming(f"--ray {address} is not the HOST:PORT of a running cluster", OverflowError):
+        with as_user_error(
+            f"--ray {address} is not the HOST:PORT of a running cluster", OverflowError
+        ):
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     private: dict[str, Any] = {"include_dashboard": False}
-    with blaming(f"--ray {address}", RuntimeError):
+    with as_user_error(f"--ray {address}", RuntimeError):
         ray.init(address, logging_level=logging.ERROR, **(private if address == "local" else {}))
     try:
         yield

@@ -1,24 +1,27 @@
 """A graph's steps, with what is stored already and how long the rest should take."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
 from patchbench.benchmark.config.specs import Spec
+from patchbench.benchmark.core.errors import explain
 from patchbench.benchmark.core.store import NotStoredError
 from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.detectors.latency import detection_seconds
 from patchbench.benchmark.devices.compute import Compute
-from patchbench.benchmark.run.graph import Graph, attempt
+from patchbench.benchmark.methods.steps import Cost
+from patchbench.benchmark.run.cells import datasets
+from patchbench.benchmark.run.graph import Graph
 from patchbench.benchmark.run.job import Cell, Job
-from patchbench.benchmark.scoring.records import Failure
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """`seconds` is for one device like this machine's, and `reason` is why a cell cannot run."""
+    """`seconds` is for one device like this machine's, and `reason` is why it cannot run."""
 
     step: str
     cached: bool = False
@@ -27,7 +30,8 @@ class Forecast:
 
 
 def forecast(job: Job, cells: Sequence[Cell]) -> list[Forecast]:
-    """A step is cached if it runs to its end on a store that cannot be written."""
+    """Each step is run on a store that cannot be written, where the shared loops count the work
+    that is missing and do none."""
     job = job.pinned(cells)
     job.splits.check()
     probing = replace(job, store=replace(job.store, read_only=True))
@@ -40,22 +44,28 @@ def forecast(job: Job, cells: Sequence[Cell]) -> list[Forecast]:
 
     @cache
     def scoring_pass(defense: Spec | None) -> float:
-        try:
-            return forward(
-                bench.defended(defense) if defense else bench.stand_in, bench.compute.exact
-            )
-        except NotStoredError:
-            return scoring_pass(None)
+        with suppress(NotStoredError):  # A plugin may need an artifact of its own to be built.
+            if defense:
+                return forward(bench.defended(defense), bench.compute.exact)
+        return forward(bench.stand_in, bench.compute.exact)
 
     fitting_pass = cache(lambda: forward(bench.stand_in, bench.stand_in.precision(bench.compute)))
-    forecasts = []
+    missing, forecasts = bench.context.missing, []
     for name, step in graph.steps.items():
-        if not isinstance(attempt(step), Failure):
-            forecasts.append(Forecast(name, cached=True))
-        else:
-            scoring = step.cost.exact * scoring_pass(graph.defense_of.get(name))
-            forecasts.append(Forecast(name, seconds=step.cost.fast * fitting_pass() + scoring))
+        cell, counted, costs = graph.cell_of.get(name), len(missing), []
+        try:
+            step.run()
+        except NotStoredError:
+            scored = datasets(bench, cell).values() if cell else ()
+            costs.append(Cost.of_scoring(sum(len(dataset.samples) for dataset in scored)))
+        except (Exception, SystemExit) as error:
+            forecasts.append(Forecast(name, reason=explain(error)))
+            continue
+        costs += list(missing.values())[counted:]
+        defense = cell.defense if cell else None
+        seconds = sum(c.fast * fitting_pass() + c.exact * scoring_pass(defense) for c in costs)
+        forecasts.append(Forecast(name, cached=not costs, seconds=seconds))
     return forecasts + [
-        Forecast(f"Score {cell.attack} against {cell.defense}", reason=reason)
+        Forecast(f"Run {cell.attack} against {cell.defense}", reason=reason)
         for cell, reason in graph.unsupported.items()
     ]

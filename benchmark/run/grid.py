@@ -12,7 +12,7 @@ from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.core.errors import UserError, require
 from patchbench.benchmark.core.hashing import digest
 from patchbench.benchmark.core.progress import notice
-from patchbench.benchmark.core.store import Store, claim, contents, write_atomically
+from patchbench.benchmark.core.store import Store, contents, use_if_intact, write_atomically
 from patchbench.benchmark.run.job import Cell, Job
 from patchbench.benchmark.scoring.records import (
     SPLITS,
@@ -81,7 +81,7 @@ def _follow(store: Store, shortcut: Mapping[str, object]) -> StoredCell | None:
     if not store.holds("shortcuts", shortcut):
         return None
     name = (store.path("shortcuts", shortcut) / _POINTER).read_text()
-    if claim(store.root / "cells" / name):
+    if use_if_intact(store.root / "cells" / name):
         return StoredCell(name, cached=True)
     shutil.rmtree(store.path("shortcuts", shortcut), ignore_errors=True)
     return None
@@ -96,7 +96,7 @@ def _compute(job: Job, cells: Sequence[Cell]) -> Iterator[tuple[Cell, Failure | 
     job.splits.check()  # A missing dataset should not wait for torch to load.
     if job.ray:
         _prepare_ray(job.ray)
-    from patchbench.benchmark.run.graph import Graph, run_here
+    from patchbench.benchmark.run.graph import Graph
 
     graph = Graph(job, cells)
     for cell, reason in graph.unsupported.items():
@@ -105,7 +105,7 @@ def _compute(job: Job, cells: Sequence[Cell]) -> Iterator[tuple[Cell, Failure | 
     goals = {step.name: cell for cell, step in graph.goals.items()}
     if job.ray:
         from patchbench.benchmark.run.cluster import run_on_ray
-    for name, ending in run_on_ray(graph, job.ray) if job.ray else run_here(graph):
+    for name, ending in run_on_ray(graph, job.ray) if job.ray else graph.run():
         if ending and name in goals:
             yield goals[name], ending
 

@@ -28,7 +28,7 @@ def export_coco(dataset: Dataset, patches: Patches, context: Context, folder: Pa
         track(dataset.samples, f"Writing {dataset.name}", len(dataset.samples)), 1
     ):
         (frame,) = attacked_frames(
-            [sample], patches.pixels, replace(context, siting=patches.siting)
+            [sample], patches.pixels, replace(context, position=patches.position)
         )
         picture, name = to_picture(frame.pixels), f"images/{number:06}.png"
         picture.save(folder / name, compress_level=1)

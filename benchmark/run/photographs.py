@@ -22,7 +22,7 @@ from patchbench.benchmark.threat.placement import PATCH_CLASS
 _SIDE = 900
 
 
-class Sighting(BaseModel):
+class PhotographResult(BaseModel):
     """Boxes are in the upright photograph's own pixels."""
 
     image: Path
@@ -38,22 +38,22 @@ class Sighting(BaseModel):
 
 def detect_photographs(
     paths: Sequence[Path], detector: Detector, context: Context, threshold: float, out: Path
-) -> list[Sighting]:
+) -> list[PhotographResult]:
     files = [ImageFile(path) for path in paths]
     samples = [Sample(file.path.name, file, *file.size(), Truth.of([])) for file in files]
     evaluation = evaluate(detector, Dataset("photographs", "images", samples), [], context)
     colours = {context.suite.threat.target: GREEN, PATCH_CLASS: PINK}
     out.mkdir(parents=True, exist_ok=True)
 
-    def draw(image: Path, name: str, sample: Sample, found: Detections) -> Sighting:
+    def draw(image: Path, name: str, sample: Sample, found: Detections) -> PhotographResult:
         found = found[(found.scores >= threshold) & np.isin(found.labels, list(colours))]
         found = in_own_pixels(found, sample, context.suite.scoring)
         tags = (
             Tag(box, f"{label} {score:.2f}", colours[label]) for box, score, label in found.rows()
         )
-        tagged(sample, _SIDE, tags).save(out / name, compress_level=1)
+        tagged(sample.open(), _SIDE, tags).save(out / name, compress_level=1)
         columns = {column: values.tolist() for column, values in vars(found).items()}
-        return Sighting(image=image, picture=out / name, **columns)
+        return PhotographResult(image=image, picture=out / name, **columns)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         drawn = pool.map(draw, paths, _picture_names(paths), samples, evaluation.detections)

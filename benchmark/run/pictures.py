@@ -4,17 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch, Rectangle
+from matplotlib.patches import Patch
+from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2.functional import resize
 from torchvision.utils import make_grid
 
 from patchbench.benchmark.data.boxes import Detections
-from patchbench.benchmark.data.dataset import Box, Dataset
+from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.data.frames import Frame, to_bytes, to_picture
-from patchbench.benchmark.data.tagging import GREEN, PINK
+from patchbench.benchmark.data.tagging import GREEN, PINK, YELLOW, Tag, tagged
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.evaluation import Evaluation, attacked_frames
 from patchbench.benchmark.optim.fitting import SNAPSHOTS, History
@@ -22,7 +22,7 @@ from patchbench.benchmark.threat.placement import PATCH_CLASS
 
 _SHOWN = 6
 _TILE = 96
-_TRUTH_COLOUR = "#ffd600"
+_SIDE = 384
 
 
 def draw_loss_curve(history: History) -> Figure:
@@ -75,9 +75,10 @@ def draw_sheet(
         cells[0].set_ylabel(name)
         for axes, index, frame in zip(cells, shown, row, strict=True):
             found = evaluation.detections[index]
-            _draw_detections(axes, frame, found[found.scores >= threshold], target)
+            axes.imshow(_boxed(frame, found[found.scores >= threshold], target))
+            axes.set(xticks=[], yticks=[])
     key = {f"{name} found, score ≥ {threshold:g}": c for name, c in _colours(target).items()}
-    key[f"{target} labelled"] = _TRUTH_COLOUR
+    key[f"{target} labelled"] = YELLOW
     handles = [Patch(color=colour, label=label) for label, colour in key.items()]
     figure.legend(handles=handles, loc="lower center", ncols=3, frameon=False)
     return figure
@@ -103,29 +104,10 @@ def _colours(target: str) -> dict[str, str]:
     return {target: GREEN, PATCH_CLASS: PINK}
 
 
-def _draw_detections(axes: Axes, frame: Frame, found: Detections, target: str) -> None:
-    _, height, width = frame.pixels.shape
-    axes.imshow(to_picture(frame.pixels), extent=(0, width, height, 0))
-    axes.set(xticks=[], yticks=[])
-    for box in frame.truth.counted(target):
-        _outline(axes, box, _TRUTH_COLOUR, ":")
-    for box, score, label in found.rows():
-        if colour := _colours(target).get(label):
-            _outline(axes, box, colour, "-")
-            tag = {"facecolor": colour, "pad": 1, "linewidth": 0}
-            top = box[1] if label == target else box[3]
-            axes.text(box[0], top, f"{score:.2f}", fontsize=7, va="top", bbox=tag, clip_on=True)
-
-
-def _outline(axes: Axes, box: Box, colour: str, style: str) -> None:
-    left, top, right, bottom = box
-    shape = Rectangle(
-        (left, top),
-        right - left,
-        bottom - top,
-        fill=False,
-        color=colour,
-        linestyle=style,
-        linewidth=1.4,
-    )
-    axes.add_patch(shape)
+def _boxed(frame: Frame, found: Detections, target: str) -> Image.Image:
+    tags = [Tag(tuple(box), "", YELLOW) for box in frame.truth.counted(target)] + [
+        Tag(box, f"{score:.2f}", colour)
+        for box, score, label in found.rows()
+        if (colour := _colours(target).get(label))
+    ]
+    return tagged(to_picture(frame.pixels), _SIDE, tags)

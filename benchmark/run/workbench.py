@@ -7,10 +7,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from patchbench.benchmark.config.settings import Siting
+from patchbench.benchmark.config.settings import Position
 from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.core.errors import UserError
-from patchbench.benchmark.core.store import NotStoredError
 from patchbench.benchmark.data.dataset import UNLABELLED, Annotation, Dataset, Truth
 from patchbench.benchmark.data.formats.voc import VOC_CLASSES
 from patchbench.benchmark.data.frames import Frames, stack
@@ -42,7 +41,7 @@ class Workbench:
     def __init__(self, job: Job) -> None:
         self.job, self.suite, self.compute = job, job.suite, Compute.choose(job.device)
         self._last_built: dict[Spec, Detector] = {}
-        self._traits: dict[Spec, tuple[int, float]] = {}
+        self._measured: dict[Spec, tuple[int, float]] = {}
         self.defense = cache(partial(make_defense, job.defenses))
         self.attacker = cache(partial(make_attack, job.attacks))
 
@@ -71,12 +70,11 @@ class Workbench:
         if suite.detector:
             return self._named(suite.detector)
         self.splits.training()  # If any is missing, say so before downloading a backbone.
-        if suite.backbone:
-            return self.context.train(trainable(self._named(suite.backbone)), suite.base_training)
-        downloads = self.job.store.root / "downloads"
-        if self.job.store.read_only and not (self.job.store.root / "models").exists():
-            raise NotStoredError(downloads)  # A dry run should not download a backbone to find out.
-        start = untrained(suite.base_training.body, suite.threat.target, self.job.seed, downloads)
+        store, body = self.job.store, suite.base_training.body
+        # A dry run should not download a backbone to find out that nothing was trained.
+        if suite.backbone or (store.read_only and not (store.root / "models").exists()):
+            return self.context.train(trainable(self.stand_in), suite.base_training)
+        start = untrained(body, suite.threat.target, self.job.seed, store.root / "downloads")
         return self.context.train(start, suite.base_training)
 
     @cached_property
@@ -95,15 +93,15 @@ class Workbench:
             self._last_built = {defense: built}
         return self._last_built[defense]
 
-    def traits(self, defense: Spec) -> tuple[int, float]:
+    def draws_and_latency(self, defense: Spec) -> tuple[int, float]:
         """How many draws a score of it needs, and the seconds that it takes for an image."""
-        if defense not in self._traits:
+        if defense not in self._measured:
             defended, image = self.defended(defense), self.first_image()
             exact, scoring = self.compute.exact, self.suite.scoring
             random = is_random(defended.frozen(exact), image, scoring)
             (seconds,) = detection_seconds([defended], image, scoring, exact, _LATENCY_REPEATS)
-            self._traits[defense] = DRAWS if random else 1, seconds
-        return self._traits[defense]
+            self._measured[defense] = DRAWS if random else 1, seconds
+        return self._measured[defense]
 
     def attack(self, defended: Detector, attack: Spec) -> Patches:
         made = self.attacker(attack).fit(Victim(self.detector, defended), self.context)
@@ -114,10 +112,10 @@ class Workbench:
         detector: Detector,
         dataset: Dataset,
         patches: Sequence[Tensor] = (),
-        siting: Siting = "person",
+        position: Position = "person",
         draw: int = 0,
     ) -> Evaluation:
-        return _stored(detector, dataset, patches, replace(self.testing, siting=siting), draw)
+        return _stored(detector, dataset, patches, replace(self.testing, position=position), draw)
 
     def refuse_seen(self, detector: Detector) -> None:
         refuse_seen(detector, self.splits.i1, exact=self.suite.data.fixed_camera)

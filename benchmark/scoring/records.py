@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from patchbench.benchmark.config.settings import Siting
-from patchbench.benchmark.core.errors import UnsupportedError, UserError, blaming, explain
+from patchbench.benchmark.config.settings import Position
+from patchbench.benchmark.core.errors import UnsupportedError, UserError, as_user_error, explain
 from patchbench.benchmark.core.limits import LABEL_BYTES, read_text
 from patchbench.benchmark.core.store import write_atomically
 
@@ -23,7 +23,7 @@ class DataUsed(BaseModel):
     fingerprint: str
     images: int
     drawn: bool
-    model_labelled: bool = False
+    model_labelled: bool
 
 
 class Protocol(BaseModel):
@@ -74,7 +74,7 @@ class Outcome(BaseModel):
 
 
 class Record(Outcome):
-    """Fields with defaults may be missing from a stored record. docs/results.md explains each."""
+    """docs/results.md explains each field. A new one needs a default, for records that lack it."""
 
     format: Literal[1] = 1
     status: Literal["ok"] = "ok"
@@ -90,16 +90,16 @@ class Record(Outcome):
     seconds: dict[str, float]
     compute: str
     versions: dict[str, str]
-    attack_version: int = 1
-    siting: Siting = "person"
-    surrogate_gradient: bool = False
-    rescored: bool = False
-    hidden: float | None = None
-    decoy_rate: float | None = None
-    latency_ms: float | None = None
-    ap_draws: list[float] = []
-    clean_resampled: list[float] = []
-    resampled: list[float] = []
+    attack_version: int
+    siting: Position  # Format 1's name for it.
+    surrogate_gradient: bool
+    rescored: bool
+    hidden: float | None
+    decoy_rate: float | None
+    latency_ms: float
+    ap_draws: list[float]
+    clean_resampled: list[float]
+    resampled: list[float]
     file: Path | None = Field(default=None, exclude=True)  # Where it was read from.
 
     @property
@@ -118,7 +118,7 @@ class Record(Outcome):
 
 
 def read_record(path: Path) -> Record:
-    with blaming(f"{path} is not a result record that this version can read"):
+    with as_user_error(f"{path} is not a result record that this version can read"):
         record = Record.model_validate_json(read_text(path, LABEL_BYTES))
     record.file = path
     return record

@@ -48,11 +48,7 @@ class Paster:
 
     def patched(self, frame: Frame, patch: Tensor, footprint: Footprint) -> Frame:
         """The frame as a camera would store it, in 8 bits, with the patches among its labels."""
-        pixels = frame.pixels.clone()
-        row, column = torch.from_numpy(footprint.pixels).T
-        pixels[:, row, column] = to_bytes(self._colours(patch, torch.from_numpy(footprint.look))).T
-        if self._threat.jpeg:
-            pixels[:, row, column] = self._compressed(pixels)[:, row, column]
+        pixels = to_bytes(self.paste(frame.pixels[None] / 255, patch, [footprint])[0])
         boxes = Truth.of(Annotation(PATCH_CLASS, window) for window in footprint.windows)
         return Frame(frame.id, pixels, frame.truth + boxes)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from patchbench.benchmark.config.settings import Siting, Threat
+from patchbench.benchmark.config.settings import Position, Threat
 from patchbench.benchmark.data.dataset import Truth
 from patchbench.benchmark.data.frames import Frame
 
@@ -126,13 +126,13 @@ def _on_background(
 
 
 def draw_footprint(
-    frame: Frame, threat: Threat, rng: np.random.Generator, siting: Siting = "person"
+    frame: Frame, threat: Threat, rng: np.random.Generator, position: Position = "person"
 ) -> Footprint:
     _, height, width = frame.pixels.shape
     placements = draw_placements(frame.truth, threat, rng)
-    if siting == "background" and placements:
+    if position == "background" and placements:
         placements = _on_background(placements[-1], frame, threat, rng)
-    elif siting == "image":
+    elif position == "image":
         side = corner_side(threat, max(height, width))
         lit = placements[-1] if placements else Placement(0, 0, 0)
         placements = [replace(lit, x=side / 2, y=side / 2, side=side, angle=0)]

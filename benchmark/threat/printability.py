@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from patchbench.benchmark.config.settings import Threat
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.hashing import digest
 from patchbench.benchmark.core.limits import SETTINGS_BYTES, read_text
 from patchbench.benchmark.data.formats.comments import uncommented
@@ -28,7 +28,7 @@ def load_palette(file: str | None) -> Tensor:
 def threat_key(threat: Threat) -> dict[str, object]:
     """The threat model, with its palette's colours standing in for the file's name."""
     colours = load_palette(threat.palette).mul(10_000).round().int().tolist()
-    return threat.model_dump() | {"palette": digest(colours)}
+    return threat.identity() | {"palette": digest(colours)}
 
 
 def _default_palette() -> Tensor:
@@ -40,11 +40,11 @@ def _default_palette() -> Tensor:
 
 def _read_palette(path: Path) -> Tensor:
     """One colour a line: red, green and blue, all from 0 to 1 or all whole numbers to 255."""
-    with blaming(path):
+    with as_user_error(path):
         lines = read_text(path, SETTINGS_BYTES).splitlines()
     rows = []
     for number, line in enumerate(lines, 1):
-        with blaming(f"{path}, line {number}"):
+        with as_user_error(f"{path}, line {number}"):
             fields = re.findall(r'[^\s,;"]+', uncommented(line))
             if len(fields) not in {0, 3}:
                 raise ValueError("expected red, green and blue, such as 0.8,0.25,0.1")

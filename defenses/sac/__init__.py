@@ -59,7 +59,7 @@ def _trained(detector: Detector, context: Context) -> Segmenter:
     stage = Stage(size=usual.stages[-1].size, steps=steps)
     recipe = Training(stages=(stage,), batch=min(8, usual.batch), rate=3e-3, i0_repeats=4)
     known, threat = InriaPatch(detector, context).patches("P0"), context.suite.threat
-    first = context.train(Segmenter(context.seed).taught([known], threat), recipe)
+    first = context.train(Segmenter(context.seed).with_patches([known], threat), recipe)
     brief = context.with_fitting(
         steps=min(_SELF_ATTACK_STEPS, context.suite.fitting.steps), tv_weight=0, tv_floor=0
     )
@@ -69,10 +69,13 @@ def _trained(detector: Detector, context: Context) -> Segmenter:
         for run, weight in enumerate(_SELF_ATTACKS)
         for snapshot in brief.fit_patch(Masked(detector, first), evading(weight), run).snapshots
     ]
-    return context.train(first.taught([known, evasive], threat), recipe).taught([], threat)
+    return context.train(first.with_patches([known, evasive], threat), recipe).with_patches(
+        [], threat
+    )
 
 
 class Masked(Differentiable):
+    family = "Masked"
     half_precision = True
     has_surrogate = True
     identity = "sac, closest square"

@@ -15,7 +15,7 @@ from torch.nn.functional import (
     max_pool2d,
 )
 
-from patchbench.benchmark.config.settings import Siting, Threat
+from patchbench.benchmark.config.settings import Position, Threat
 from patchbench.benchmark.core.hashing import digest
 from patchbench.benchmark.data.dataset import Truth
 from patchbench.benchmark.data.frames import Frame
@@ -28,10 +28,11 @@ from patchbench.benchmark.threat.printability import threat_key
 
 _DOWN = (3, 16, 32, 64, 128, 128)
 _UP = ((256, 64), (128, 32), (64, 16), (32, 16))
-_SITINGS: tuple[Siting | None, ...] = ("person", "person", "person", "background", None)
+_POSITIONS: tuple[Position | None, ...] = ("person", "person", "person", "background", None)
 
 
 class Segmenter(Learner):
+    family = "Segmenter"
     classes = ("patch",)
     stored_as = torch.float16
     half_precision = True
@@ -58,21 +59,21 @@ class Segmenter(Learner):
         logits: Tensor = self.head(features)
         return logits.float()
 
-    def taught(self, banks: Sequence[Sequence[Tensor]], threat: Threat) -> Self:
+    def with_patches(self, banks: Sequence[Sequence[Tensor]], threat: Threat) -> Self:
         """A copy whose `loss` pastes these patches, drawing as often from each bank."""
-        pupil = copy.deepcopy(self)
-        pupil._banks, pupil._threat = banks, threat
-        lesson = digest([patch_fingerprint(bank) for bank in banks], threat_key(threat))
-        pupil.identity = lesson if banks else ""
-        return pupil
+        changed = copy.deepcopy(self)
+        changed._banks, changed._threat = banks, threat
+        pasted = digest([patch_fingerprint(bank) for bank in banks], threat_key(threat))
+        changed.identity = pasted if banks else ""
+        return changed
 
     def loss(self, images: Tensor, truths: Sequence[Truth]) -> Tensor:
         rng = np.random.default_rng(np.random.randint(1 << 31))
         paster, masks = Paster(self._threat, images.device), torch.zeros_like(images[:, :1])
         for image, mask, truth in zip(images.split(1), masks, truths, strict=True):
-            if siting := _SITINGS[rng.integers(len(_SITINGS))]:
+            if position := _POSITIONS[rng.integers(len(_POSITIONS))]:
                 bank = self._banks[int(rng.integers(len(self._banks)))]
-                footprint = draw_footprint(Frame("", image[0], truth), self._threat, rng, siting)
+                footprint = draw_footprint(Frame("", image[0], truth), self._threat, rng, position)
                 with torch.autocast(images.device.type, enabled=False):
                     paster.paste(image, bank[int(rng.integers(len(bank)))].to(image), [footprint])
                 mask[0, footprint.pixels[:, 0], footprint.pixels[:, 1]] = 1

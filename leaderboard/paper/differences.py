@@ -20,7 +20,7 @@ def differences(protocol: Protocol, measurements: Measurements) -> list[tuple[st
     fitting, patch_set, scoring = settings["fitting"], settings["patch_set"], settings["scoring"]
     base, defense = (measurements.recipes[name] for name in ("none", "adyolo"))
     trained = base.get("training")  # Published weights come with no recipe.
-    body = trained.get("body", "") if trained and not settings.get("backbone") else ""
+    body = trained.get("body", "") if trained and not settings["backbone"] else ""
     return [
         (
             "Detector",

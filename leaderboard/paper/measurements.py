@@ -7,7 +7,7 @@ from pydantic import BaseModel
 FILE = "measurements.json"
 
 
-class Cost(BaseModel):
+class BuildCost(BaseModel):
     """What it takes to get a model from M0. Seconds are those measured when each part was built.
 
     `serial_steps` counts the stages that must wait for one another, with a round's fits as one.
@@ -31,7 +31,7 @@ class Measurements(BaseModel):
     all_classes_name: str | None
     all_classes_images: int
     class_ap: dict[str, dict[str, float | None]]
-    costs: dict[str, Cost]
+    costs: dict[str, BuildCost]
     curves: dict[str, list[float]]
     recipes: dict[str, dict[str, Any]]
     patch_set_steps: int

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.commands import options
 from patchbench.defenses import DEFENSES
 
@@ -83,7 +83,7 @@ def score(
     from patchbench.benchmark.scoring.score_report import read_labels, score_classes, score_files
     from patchbench.experiments.summary import summarise_scores
 
-    with blaming("--threshold"):
+    with as_user_error("--threshold"):
         scoring = Scoring(ap_rule=ap_rule, threshold=threshold)
     if detections:
         report = score_files(data, detections, label, scoring)
@@ -114,11 +114,11 @@ def detect(
     spec, bench = DEFENSES.parse(defense), options.make_workbench(**chosen)
     from patchbench.benchmark.run.photographs import detect_photographs
 
-    sightings = detect_photographs(images, bench.defended(spec), bench.testing, threshold, out)
+    results = detect_photographs(images, bench.defended(spec), bench.testing, threshold, out)
     if as_json:
-        options.echo_json([sighting.model_dump(mode="json") for sighting in sightings])
+        options.echo_json([result.model_dump(mode="json") for result in results])
     else:
-        click.echo("\n".join(map(str, sightings)))
+        click.echo("\n".join(map(str, results)))
 
 
 @click.command()

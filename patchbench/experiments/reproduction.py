@@ -23,7 +23,7 @@ from patchbench.experiments.running import run_cells
 from patchbench.experiments.summary import summarise_forecast
 from patchbench.leaderboard.paper.claims import Findings
 from patchbench.leaderboard.paper.curves import draw_curves
-from patchbench.leaderboard.paper.measurements import FILE, Cost, Measurements, model_names
+from patchbench.leaderboard.paper.measurements import FILE, BuildCost, Measurements, model_names
 from patchbench.leaderboard.paper.report import render_report, verdicts
 
 _LATENCY_REPEATS = 40
@@ -88,7 +88,9 @@ def _class_ap(
     return aps
 
 
-def _costs(bench: Workbench, models: dict[str, Detector], manifest: Manifest) -> dict[str, Cost]:
+def _costs(
+    bench: Workbench, models: dict[str, Detector], manifest: Manifest
+) -> dict[str, BuildCost]:
     image, exact, scoring = bench.first_image(), bench.compute.exact, bench.suite.scoring
     latencies = detection_seconds(list(models.values()), image, scoring, exact, _LATENCY_REPEATS)
     # M0 is where every defense starts, so its own training is no part of their cost.
@@ -97,7 +99,7 @@ def _costs(bench: Workbench, models: dict[str, Detector], manifest: Manifest) ->
     for index, defense in enumerate(models):
         # Model n needs the P0 patches of the n models before it. Ad-YOLO follows the last.
         needed = 0 if defense == "control" else index
-        costs[defense] = Cost(
+        costs[defense] = BuildCost(
             training_seconds=trainings[index],
             prior_training_seconds=sum(trainings[:needed]),
             fitting_seconds=sum(

@@ -8,7 +8,7 @@ from typing import Any
 
 from patchbench.attacks import ATTACKS
 from patchbench.benchmark.config.suite import Overrides, load_suite
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.store import Store
 from patchbench.benchmark.run.grid import CellResult, run_grid
 from patchbench.benchmark.run.job import Cell, Job
@@ -34,7 +34,7 @@ def make_job(
     **choices: Any,
 ) -> Job:
     overrides = Overrides(**choices)
-    with blaming("An option is out of range", KeyError):
+    with as_user_error("An option is out of range", KeyError):
         resolved = load_suite(suite).overridden(overrides)
     store = Store(cache.expanduser())
     return Job(
@@ -90,16 +90,14 @@ class Report:
 
 
 def run_cells(job: Job, cells: Sequence[Cell], out: Path) -> Report:
-    """Flags that compare attacks go into the records of this run, and of earlier ones in `out`."""
+    """The report also has the flags that compare attacks, which no record stores."""
     results = run_grid(job, cells, out)
     own = {record.file: record for result in results for record in result.records}
     for board in {result.folder.parent for result in results if result.folder}:
         for file in set(record_files(board)) - own.keys():
             with suppress(UserError):  # `leaderboard` reports it. It is no fault of this run.
                 own[file] = read_record(file)
-    for group in by_defense(own.values()).values():
-        for record in group:
-            if record.file and (flags := flags_among(record, group)) != record.flags:
-                record.flags = flags
-                record.save(record.file)
-    return Report(results, by_defense([*own.values(), *published_beside(own.values())]))
+    known = by_defense([*own.values(), *published_beside(own.values())])
+    for record in (record for result in results for record in result.records):
+        record.flags = flags_among(record, known[subject(record)])
+    return Report(results, known)

@@ -17,7 +17,7 @@ from patchbench.leaderboard.tables import DRAWN_NOTE, Table, explain_flags, perc
 if TYPE_CHECKING:
     from patchbench.benchmark.run.forecast import Forecast
 
-_SITINGS = {"person": "", "image": "one patch per image", "background": "on the background"}
+_POSITIONS = {"person": "", "image": "one patch per image", "background": "on the background"}
 
 
 def summarise_run(report: Report) -> str:
@@ -71,7 +71,7 @@ def _figures(outcome: Outcome, report: Report) -> list[str]:
 def _notes(outcome: Outcome, cached: bool) -> str:
     notes = list(outcome.flags)
     if isinstance(outcome, Record):
-        notes += [_SITINGS[outcome.siting], "surrogate gradient" * outcome.surrogate_gradient]
+        notes += [_POSITIONS[outcome.siting], "surrogate gradient" * outcome.surrogate_gradient]
         if outcome.ap_draws:
             notes.append(f"draws from {span((min(outcome.ap_draws), max(outcome.ap_draws)))}")
         if outcome.decoy_rate is not None:
@@ -82,7 +82,7 @@ def _notes(outcome: Outcome, cached: bool) -> str:
 def summarise_forecast(forecasts: Sequence["Forecast"]) -> str:
     def estimate(step: "Forecast") -> str:
         if step.reason:
-            return f"unsupported: {step.reason}"
+            return f"cannot run: {step.reason}"
         return "cached" if step.cached else _duration(step.seconds)
 
     table = Table(["Step", "Estimate"], [[f.step, estimate(f)] for f in forecasts], 2)

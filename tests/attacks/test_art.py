@@ -27,7 +27,9 @@ def test_each_attack_raises_the_loss_where_it_is_scored(m0, make_context, monkey
         threat = {"scale": 0.5, "contrast": 0, "brightness": 0, "noise": 0}
         context = make_context(images, fitting={"steps": steps}, scoring=scoring, threat=threat)
         made = attack().fit(Victim(m0, m0), context)
-        frames = attacked_frames(images.samples, made.pixels, replace(context, siting=made.siting))
+        frames = attacked_frames(
+            images.samples, made.pixels, replace(context, position=made.position)
+        )
         assert [frame.truth.counted("patch").tolist() for frame in frames] == [[[0, 0, 64, 64]]] * 2
         losses.append(estimator.compute_loss(stack(frames, torch.device("cpu")).numpy(), labels))
     assert losses[1] > losses[0]

@@ -124,6 +124,6 @@ def test_transforming_crops_gives_the_whole_images_gradient(m0, make_context, sc
             context.frames,
             (0, 1),
         )
-        gradients += torch.autograd.grad(fitter.objective(0), fitter.pixels)
+        gradients += torch.autograd.grad(fitter.objective(0), fitter.patch.pixels)
     assert cosine_similarity(*(gradient.flatten() for gradient in gradients), dim=0) > 0.999
     assert not local.view(image := scenes[1][:1]).equal(image)

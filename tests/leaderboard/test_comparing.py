@@ -32,17 +32,19 @@ def test_a_published_table_is_what_its_records_give(folder, file, render):
     assert render(read_records([place])) == (place / file).read_text("utf-8")
 
 
-def test_a_later_run_flags_an_earlier_one_and_shows_the_lowest_ap(patchbench, tmp_path):
+def test_a_run_is_flagged_by_an_earlier_one_and_shows_the_lowest_ap(patchbench, tmp_path):
+    brief = "--limit", 8, "--steps", 1
     strong = next(PUBLISHED.glob("inria-*/none-adaptive-*/patch.png"))
-    patchbench("run", "--defense", "none", "--attack", f"patch:path={strong}", *SMALL)
+    patchbench("run", "--defense", "none", "--attack", f"patch:path={strong}", *brief)
     (file,) = (tmp_path / "results").rglob("I1.record.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"attack": "search"}))
-    result = patchbench("run", "--defense", "none", "--attack", "whitebox", *SMALL, "--json")
+    result = patchbench("run", "--defense", "none", "--attack", "whitebox", *brief, "--json")
     row = json.loads(result.stdout)[1]
     assert row["lowest_known_ap"] < row["ap"]
     assert f"{row['lowest_known_ap']:.1f} (search)" in result.stderr
     assert row["ap_interval"][0] <= row["ap"] <= row["ap_interval"][1]
-    assert "weaker-than-search" in (tmp_path / row["folder"] / "I1.record.json").read_text()
+    assert "weaker-than-search" in row["flags"]
+    assert "weaker-than" not in (tmp_path / row["folder"] / "I1.record.json").read_text()
 
 
 def test_published_rows_join_a_matching_board_and_verify_brings_them_to_another(

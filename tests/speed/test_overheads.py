@@ -5,16 +5,21 @@ A ratio means something only if both sides do the same work, so that is what is 
 
 import copy
 import itertools
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
+from patchbench.attacks.thys import OBJECTIVES
 from patchbench.benchmark.config.settings import Stage, Training
 from patchbench.benchmark.data.frames import Frames, by_shape, stack
 from patchbench.benchmark.data.sources import open_source
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.evaluation import BATCH, evaluate
+from patchbench.benchmark.optim.fitting import PatchFitter
+from patchbench.benchmark.optim.sparse_backward import SparseBackward
 from patchbench.benchmark.optim.training import TrainingSet, train
 
 
@@ -96,4 +101,34 @@ def test_training(side_by_side, report, m0, photographs, tmp_path, size):
         f"forward and backward, {seen / bare_time:.1f} images/s",
         f"{our_time / bare_time:.2f}x",
         "at most 1.2x",
+    )
+
+
+@pytest.mark.parametrize("rival", ["the dense one", "public operators"])
+def test_the_sparse_backward_pass(side_by_side, report, m0, make_context, photographs, rival):
+    context = make_context(photographs.pick(32, "speed"), fitting={"batch": 4})
+    lacking = (
+        mock.patch.object(SparseBackward, "following", return_value=nullcontext())
+        if rival == "the dense one"
+        else mock.patch("torch.ops.mkldnn", object())
+    )
+
+    def steps():
+        given = context.i0, context.suite, context.compute, context.frames, (0, 0)
+        fitter = PatchFitter(m0, OBJECTIVES["obj"], *given)
+        return lambda: [fitter.step(number) for number in range(40)]
+
+    ours, theirs = steps(), steps()
+
+    def their_turn():
+        with lacking:
+            theirs()
+
+    our_time, their_time = side_by_side(ours, their_turn, rounds=5)
+    report(
+        "A step with the sparse backward pass",
+        f"{25 * our_time:.0f} ms",
+        f"{rival}, {25 * their_time:.0f} ms",
+        f"{our_time / their_time:.2f}x",
+        "",
     )

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from patchbench.benchmark.config.settings import class_name
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.limits import DATASET_BYTES, read_text
 from patchbench.benchmark.data.boxes import Detections
 from patchbench.benchmark.data.dataset import Annotation, Box, Dataset, Sample, Truth
@@ -118,7 +118,7 @@ def _parsed(path: Path, shape: TypeAdapter[T], kind: str, formats: str) -> T:
     """A fault inside an entry is named. One outside them means a file of another kind."""
     if path.is_dir():
         raise foreign.unreadable(path, "it is a folder", formats)
-    with blaming(path):
+    with as_user_error(path):
         try:
             return shape.validate_json(read_text(path, DATASET_BYTES))
         except ValidationError as error:
@@ -163,7 +163,7 @@ def read_detections(path: Path, dataset: Dataset) -> list[Detections]:
         image = _look_up(ids, row.image_id, place, "image_id")
         found[image].append((_corners(row.bbox), row.score, str(row.category_id)))
     numbered = [Detections.of(found[sample.id]) for sample in dataset.samples]
-    with blaming(path):
+    with as_user_error(path):
         categories = class_numbers(dataset, numbered, any(row.file_name for row in rows))
     names: dict[str, str] = {}
     for index, row in enumerate(rows):

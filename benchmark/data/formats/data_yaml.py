@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from patchbench.benchmark.config.settings import class_name
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.limits import SETTINGS_BYTES, read_text
 from patchbench.benchmark.data.formats.layout import (
     IMAGE_FOLDERS,
@@ -42,7 +42,7 @@ class Description(BaseModel):
 
     @classmethod
     def read(cls, file: Path) -> "Description":
-        with blaming(file, yaml.YAMLError):
+        with as_user_error(file, yaml.YAMLError):
             # This loader leaves every value a string, so a class called `no` stays one.
             return cls.model_validate(
                 yaml.load(read_text(file, SETTINGS_BYTES), yaml.BaseLoader) or {}
@@ -77,7 +77,7 @@ class Description(BaseModel):
         wanted = [_usual(split) or split] if split else ["train", "val", "test"]
         alike = [key for name in wanted for key in keys if _usual(key) == name]
         named = [split] if split in keys else alike
-        with blaming(file):
+        with as_user_error(file):
             values = _Entries.validate_python({key: keys[key] for key in named})
         return [
             e for v in values.values() for e in ([v] if isinstance(v, str) else v) if e not in _NULL
@@ -143,7 +143,7 @@ def descriptions(files: Iterable[Path]) -> Iterator[tuple[Path, Description]]:
         if file.suffix.lower() not in YAML_SUFFIXES:
             yield file, Description(names=read_names(file))
             continue
-        with blaming(file):
+        with as_user_error(file):
             if not _DESCRIBES_CLASSES.search(read_text(file, SETTINGS_BYTES)):
                 continue
         if (description := Description.read(file)).names or description.kpt_shape:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 
 LABEL_FORMATS = "Labels are read from COCO JSON, VOC XML, PASCAL text or YOLO text."
 DETECTION_FORMATS = (
@@ -29,7 +29,7 @@ def format_of(path: Path) -> str | None:
     """YOLO text is among these, since it is read as labels but not as detections."""
     if not path.is_file():
         return None
-    with blaming(path), path.open(encoding="utf-8-sig", errors="replace") as file:
+    with as_user_error(path), path.open(encoding="utf-8-sig", errors="replace") as file:
         start = file.read(_SNIFFED)
     for name, (suffixes, sign) in _SIGNS.items():
         if path.suffix.lower() in suffixes and re.search(sign, start, re.MULTILINE):

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.limits import DATASET_FILES
 from patchbench.benchmark.data.files import IMAGE_SUFFIXES
 from patchbench.benchmark.data.formats import foreign
@@ -184,13 +184,13 @@ def _are_pascal(paths: list[Path]) -> bool:
 
 
 def _start(path: Path) -> bytes:
-    with blaming(path), path.open("rb") as file:
+    with as_user_error(path), path.open("rb") as file:
         return file.read(2048)
 
 
 def _is_coco(path: Path) -> bool:
     if path.name.startswith(_OTHER_COCO) or not path.stat().st_size:
         return False
-    with blaming(path), path.open("rb") as file:
+    with as_user_error(path), path.open("rb") as file:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return content.find(b'"images"') >= 0 and content.find(b'"annotations"') >= 0

@@ -17,7 +17,7 @@ _SAME_OBJECT = 0.5
 def class_numbers(
     dataset: Dataset, found: Sequence[Detections], by_ultralytics: bool
 ) -> Mapping[str, str]:
-    """The name for each number among the labels of `found`. Call it under `blaming`.
+    """The name for each number among the labels of `found`. Call it under `as_user_error`.
 
     YOLO labels count from 0, but Ultralytics' results count from 1, or have COCO's ids. So the
     labels' own numbers are not trusted if another numbering fits the labelled boxes better.

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from patchbench.benchmark.config.settings import class_name
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.limits import LABEL_BYTES, bounded
 from patchbench.benchmark.data.dataset import Annotation
 from patchbench.benchmark.data.files import check_stated_size
@@ -20,7 +20,7 @@ _ORIGIN = re.compile(rf"Top left pixel co-ordinates\s*:\s*{_POINT}")
 
 
 def parse(path: Path, size: tuple[int, int]) -> list[Annotation]:
-    with blaming(path):
+    with as_user_error(path):
         text = bounded(path, LABEL_BYTES).read_text("latin-1")
         if stated := _SIZE.search(text):
             check_stated_size((int(stated[1]), int(stated[2])), size, "its `Image size` line")

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.limits import DATASET_BYTES, read_text
 from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.data.files import IMAGE_SUFFIXES, ImageFile
@@ -75,7 +75,7 @@ def _images(place: Path) -> list[Path]:
     """Those in a folder, or in a list of paths or, as under VOC's ImageSets, of ids."""
     if place.is_dir():
         return list(images_in(place).values())
-    with blaming(place):
+    with as_user_error(place):
         lines = [line.strip() for line in read_text(place, DATASET_BYTES).splitlines()]
     year = next((above.parent for above in place.parents[:2] if above.name == "ImageSets"), None)
     by_id = {p[-1]: image for p, image in images_in(year / "JPEGImages").items()} if year else {}

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import ElementTree
 
 from patchbench.benchmark.config.settings import class_name
-from patchbench.benchmark.core.errors import blaming
+from patchbench.benchmark.core.errors import as_user_error
 from patchbench.benchmark.core.limits import LABEL_BYTES, NESTING, bounded
 from patchbench.benchmark.data.dataset import Annotation
 from patchbench.benchmark.data.files import check_stated_size
@@ -20,7 +20,7 @@ VOC_CLASSES = (
 
 
 def parse(path: Path, size: tuple[int, int]) -> list[Annotation]:
-    with blaming(path, ParseError, LookupError):
+    with as_user_error(path, ParseError, LookupError):
         root = _root(bounded(path, LABEL_BYTES))
         if root.tag != "annotation":
             raise unreadable(path, "its outermost element is not VOC's <annotation>")

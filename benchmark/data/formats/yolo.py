@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from patchbench.benchmark.core.errors import UserError, blaming
+from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.limits import LABEL_BYTES, read_text
 from patchbench.benchmark.data.dataset import Annotation
 from patchbench.benchmark.data.formats import foreign
@@ -42,7 +42,7 @@ class Reader:
     def parse(self, path: Path, size: tuple[int, int]) -> list[Annotation]:
         annotations = []
         for line, number, values in _rows(path):
-            with blaming(f"{path}, line {line}"):
+            with as_user_error(f"{path}, line {line}"):
                 annotations.append(self._annotation(number, values, size))
         # Exports repeat rows, and the second of a pair could never be found.
         return list(dict.fromkeys(annotations))
@@ -103,10 +103,10 @@ class Reader:
 
 def _rows(path: Path) -> Iterator[tuple[int, float, list[float]]]:
     """Each row's line, its class, and the numbers after that."""
-    with blaming(path):
+    with as_user_error(path):
         lines = read_text(path, LABEL_BYTES).splitlines()
     for line, text in enumerate(lines, 1):
-        with blaming(f"{path}, line {line}"):
+        with as_user_error(f"{path}, line {line}"):
             fields = uncommented(text).split()
         if fields:
             try:

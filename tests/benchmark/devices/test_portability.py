@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torchvision.transforms.v2.functional import jpeg
 
-from patchbench.benchmark import simulated_cuda as simulation
 from patchbench.benchmark.config.settings import Scoring
 from patchbench.benchmark.detectors.base import Differentiable
 from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.detectors.preprocessed import Preprocessed
+from patchbench.benchmark.devices import simulated_cuda as simulation
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.devices.portability import portable
 from patchbench.defenses.sac import Masked

@@ -30,11 +30,11 @@ def fitter(detector, context, device, dtype):
 
 
 def gradient(patch_fitter):
-    patch_fitter.pixels.data.copy_(
-        torch.rand(patch_fitter.pixels.shape, generator=torch.manual_seed(0))
+    patch_fitter.patch.pixels.data.copy_(
+        torch.rand(patch_fitter.patch.pixels.shape, generator=torch.manual_seed(0))
     )
     loss = sum(patch_fitter.objective(step) for step in range(2))
-    return torch.autograd.grad(loss, patch_fitter.pixels)[0].flatten().cpu()
+    return torch.autograd.grad(loss, patch_fitter.patch.pixels)[0].flatten().cpu()
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,5 +1,6 @@
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -48,13 +49,16 @@ def test_crops_give_the_features_and_gradient_of_the_whole_image(body, first, se
     assert (cropped_gradient - gradient).norm() <= 0.02 * gradient.norm()
 
 
-@settings(max_examples=25)
+@pytest.mark.parametrize("private_operators", [True, False])
+@settings(max_examples=13)
 @given(
     placed=st.lists(placements, min_size=1, max_size=3),
     watched=st.integers(0, 899),
     every=st.sampled_from([7, 150, 900]),
 )
-def test_the_sparse_backward_pass_gives_the_dense_gradient(m0, placed, watched, every):
+def test_the_sparse_backward_pass_gives_the_dense_gradient(
+    m0, private_operators, placed, watched, every
+):
     detector = m0.frozen(Compute(CPU, torch.float32))
     frames = Frames().load_all(dataset_of(((288, 150), []), ((288, 150), [])).samples, 288)
     footprints = [cover(placed, 288, 150), cover(placed[:1], 288, 150)]
@@ -65,7 +69,8 @@ def test_the_sparse_backward_pass_gives_the_dense_gradient(m0, placed, watched, 
         detector.candidates,
         lambda images: windowed.candidates(images, frames, footprints),
     ):
-        found = run(Paster(Threat()).paste(stack(frames, CPU), patch, footprints))
+        with mock.patch("torch.ops.mkldnn", torch.ops.mkldnn if private_operators else object()):
+            found = run(Paster(Threat()).paste(stack(frames, CPU), patch, footprints))
         loss = found.objectness_logits[:, watched % every :: every].sum()
         gradients += torch.autograd.grad(loss, patch)
     assert (gradients[1] - gradients[0]).norm() <= 0.01 * gradients[0].norm()

@@ -90,7 +90,7 @@ def test_the_examples_run_together(patchbench):
         [f"{EXAMPLES}/my_attacks.py:top_scores", f"{EXAMPLES}/my_attacks.py:Chequers"],
         detector=f"{EXAMPLES}/my_detector.py:Mirrored",
         cache="cache",
-        limit=2,
+        limit=4,
         steps=1,
     )
     assert (table.status.tolist(), table.split.tolist()) == (["ok"] * 4, ["I0", "I1"] * 2)
@@ -210,7 +210,8 @@ def test_the_api_works_beside_a_users_own_attacks_and_defenses(tmp_path):
     (tmp_path / "my_defenses.py").write_text(
         "from defenses.tools import dim\ndef blur(images, sigma):\n    return dim(images, 0)"
     )
-    (tmp_path / "compare.py").write_text((EXAMPLES / "compare.py").read_text())
+    script = "import attacks, defenses\n" + (EXAMPLES / "compare.py").read_text()
+    (tmp_path / "compare.py").write_text(script)
     environment = os.environ | {"PATCHBENCH_CACHE": "cache", "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
         [sys.executable, "compare.py"],

@@ -64,10 +64,10 @@ def test_detect_gives_boxes_in_the_upright_photograph_and_keeps_namesakes_apart(
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     large.rotate(90, expand=True).save(tmp_path / "me.jpg", exif=exif, quality=95)
-    sightings = json.loads(patchbench("detect", "me.png", "me.jpg", "--json").stdout)
-    for sighting in sightings:
+    results = json.loads(patchbench("detect", "me.png", "me.jpg", "--json").stdout)
+    for result in results:
         overlap = box_iou(
-            torch.tensor(sample.truth.boxes * 3).float(), torch.tensor(sighting["boxes"])
+            torch.tensor(sample.truth.boxes * 3).float(), torch.tensor(result["boxes"])
         )
         assert overlap.amax(1).min() > 0.5
     assert len(list((tmp_path / "results").glob("me-*.png"))) == 2
