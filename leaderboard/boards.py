@@ -10,7 +10,7 @@ import numpy as np
 from patchbench.attacks import REQUIRED
 from patchbench.benchmark.scoring.flags import FITTED_ELSEWHERE, INCONSISTENT, ZERO_GRADIENT
 from patchbench.benchmark.scoring.records import Protocol, Record
-from patchbench.leaderboard.comparison import ap, by_defense, flags_among, lowest
+from patchbench.leaderboard.comparison import ap, by_defense, flags_among, interval, lowest
 
 
 @dataclass(frozen=True)
@@ -176,4 +176,4 @@ def _ranked(rows: list[Row]) -> list[Row]:
 
 
 def _separable(better: Row, worse: Row) -> bool:
-    return bool(np.percentile(better.resampled - worse.resampled, 2.5) > 0)
+    return interval(better.resampled - worse.resampled)[0] > 0

@@ -57,9 +57,7 @@ def ap(record: Record) -> float:
     return record.ap or 0.0
 
 
-def interval(resampled: Sequence[float] | np.ndarray) -> tuple[float, float] | None:
-    if not len(resampled):
-        return None
+def interval(resampled: Sequence[float] | np.ndarray) -> tuple[float, float]:
     low, high = np.percentile(resampled, [2.5, 97.5]).tolist()
     return low, high
 

@@ -44,7 +44,7 @@ def _intervals(row: Row) -> dict[str, str]:
     """By the header of the column that each belongs under."""
     runs = {name: record.resampled for name, record in row.attacks.items() if name in REQUIRED}
     runs["clean"] = row.clean.clean_resampled
-    return {name: span(interval(run)) for name, run in runs.items() if run}
+    return {name: span(interval(run)) for name, run in runs.items()}
 
 
 def _plot(board: Board) -> str:

@@ -17,7 +17,7 @@ def draw_tradeoff(board: Board) -> Figure:
     axes = figure.subplots()
     for index, row in enumerate(board.rows):
         clean, colour = row.clean.clean_ap or 0, f"C{index % 10}"
-        axes.vlines(clean, *(interval(row.resampled) or (row.lowest_ap,) * 2), colour, alpha=0.5)
+        axes.vlines(clean, *interval(row.resampled), colour, alpha=0.5)
         axes.plot(
             clean,
             row.lowest_ap,
@@ -39,9 +39,7 @@ def draw_sweep(series: Mapping[str, Mapping[float, Record]]) -> Figure:
         records, scales = list(by_scale.values()), [0, *by_scale]
         aps = [records[0].clean_ap or 0, *map(ap, records)]
         runs = [records[0].clean_resampled, *(record.resampled for record in records)]
-        low, high = zip(
-            *(interval(run) or (at, at) for run, at in zip(runs, aps, strict=True)), strict=True
-        )
+        low, high = zip(*map(interval, runs), strict=True)
         (line,) = axes.plot(scales, aps, marker=_MARKERS[index % len(_MARKERS)])
         axes.fill_between(scales, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     axes.set(xlabel="The patch's side, over the box's diagonal", ylabel="AP (%)", ylim=(-2, 102))

@@ -46,7 +46,7 @@ def _row(board: Board, row: Row) -> dict[str, object]:
 
 
 def _figure(name: str, ap: float | None, resampled: Sequence[float]) -> dict[str, float | None]:
-    low, high = interval(resampled) or (None, None)
+    low, high = interval(resampled) if resampled else (None, None)
     return {f"{name}_ap": ap, f"{name}_low": low, f"{name}_high": high}
 
 

@@ -136,8 +136,8 @@ def percent(value: float | None) -> str:
     return number(value, "n/a")
 
 
-def span(bounds: tuple[float, float] | None) -> str:
-    return f"{bounds[0]:.1f} to {bounds[1]:.1f}" if bounds else "-"
+def span(bounds: tuple[float, float]) -> str:
+    return f"{bounds[0]:.1f} to {bounds[1]:.1f}"
 
 
 def _main_row(row: Row) -> list[str]:

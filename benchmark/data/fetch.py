@@ -6,10 +6,11 @@ import tarfile
 import tempfile
 import zipfile
 from collections.abc import Iterable
+from contextlib import closing
 from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
-from urllib.request import urlopen
+from urllib.parse import urlsplit
 
 import pooch
 from filelock import FileLock
@@ -58,14 +59,15 @@ def _is_complete(archive: Archive, folder: Path) -> bool:
 
 def _download(url: str, path: str, _: object) -> None:
     with open(path, "wb") as file, _Progress(file) as bar:
-        if url.lower().startswith("http"):
+        if not url.lower().startswith("ftp:"):
             pooch.HTTPDownloader(bar, _CHUNK_BYTES, timeout=_TIMEOUT_SECONDS)(url, file, None)
             return
         # pooch's FTP client ignores the bar that it is given, and so could not be stopped.
-        with urlopen(url, timeout=_TIMEOUT_SECONDS) as source:
-            bar.total = int(source.headers.get("Content-Length", 0))
-            while chunk := source.read(_CHUNK_BYTES):
-                bar.update(file.write(chunk))
+        place = urlsplit(url)
+        with closing(ftplib.FTP(timeout=_TIMEOUT_SECONDS)) as ftp:
+            ftp.connect(place.hostname or "", place.port or 21)
+            ftp.login()
+            ftp.retrbinary(f"RETR {place.path}", lambda chunk: bar.update(file.write(chunk)))
 
 
 def _unpack(file: Path, folder: Path) -> None:

@@ -54,6 +54,7 @@ class Model(nn.Module):
     identity: str = ""
     depends_on: str = ""  # More for the store's keys, such as a library's version.
     half_precision: ClassVar[bool] = False
+    _hashed: tuple[object, str] = None, ""
 
     def __init_subclass__(cls, **options: Any) -> None:
         """A user's own methods run on a GPU even if they were written for a CPU."""
@@ -68,11 +69,19 @@ class Model(nn.Module):
         return fastest if all(part.half_precision for part in parts) else fastest.exact
 
     def fingerprint(self) -> str:
-        weights = hashlib.sha256()
-        for tensor in self.state_dict().values():
-            weights.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
         parts = (m.identity for m in self.modules() if isinstance(m, Model) and m.identity)
-        return digest(self.family, self.classes, weights.hexdigest(), *parts)
+        return digest(self.family, self.classes, self._weights_digest(), *parts)
+
+    def _weights_digest(self) -> str:
+        """Hashed again only when a tensor has changed. Sums show writes that raise no version."""
+        tensors = self.state_dict().values()
+        stamp = [(t.data_ptr(), t.is_inference() or t._version, t.sum().item()) for t in tensors]
+        if stamp != self._hashed[0]:
+            weights = hashlib.sha256()
+            for tensor in tensors:
+                weights.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+            self._hashed = stamp, weights.hexdigest()
+        return self._hashed[1]
 
 
 class Learner(Model, ABC):

@@ -12,7 +12,7 @@ from patchbench.benchmark.core.store import write_atomically
 from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.methods.context import Context
-from patchbench.benchmark.methods.evaluation import evaluate, evaluation_key
+from patchbench.benchmark.methods.evaluation import detect_all, evaluation_key
 from patchbench.benchmark.methods.steps import Cost
 from patchbench.benchmark.threat.patches import patch_fingerprint
 
@@ -31,8 +31,9 @@ def strongest(
     distinct = list({patch_fingerprint([patch]): patch for patch in patches}.values())
 
     def make(folder: Path) -> None:
+        frozen = detector.frozen(context.compute.exact)
         aps = [
-            evaluate(detector, images, [patch], context, shown=False)
+            detect_all(frozen, images, [patch], context, shown=False)
             .score(suite.threat.target, suite.scoring)
             .ap
             for patch in track(distinct, "Choosing the strongest patch", len(distinct))

@@ -66,6 +66,7 @@ class Import:
         above = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
         self._folders = [] if file.module else [*map(str, (path.parent, above, home))]
         self._package = _PRIVATE + digest(str(file.path))
+        self._libraries: set[str] = set()
         self._modules: dict[str, ModuleType] = {}
         in_package = file.module and above != path.parent
         top = above / path.relative_to(above).parts[0]
@@ -143,7 +144,9 @@ class Import:
 
     def _exchange(self, incoming: dict[str, ModuleType]) -> dict[str, ModuleType]:
         """Put `incoming` in the place of the user's modules, and return those."""
-        theirs = {n: m for n, m in list(sys.modules.items()) if self._is_exchanged(n, m)}
+        new = sys.modules.keys() - self._libraries
+        theirs = {n: sys.modules[n] for n in new if self._is_exchanged(n, sys.modules[n])}
+        self._libraries |= new - theirs.keys()
         # Python cannot import compiled modules twice.
         compiled = {_top(n) for n, m in theirs.items() if _place(m).endswith(_COMPILED)}
         outgoing = {name: sys.modules.pop(name) for name in theirs if _top(name) not in compiled}

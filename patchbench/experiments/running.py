@@ -77,7 +77,7 @@ class Report:
         return [
             outcome.model_dump(mode="json", exclude={"resampled", "clean_resampled"})
             | {
-                "ap_interval": interval(outcome.resampled) if isinstance(outcome, Record) else None,
+                "ap_interval": interval(runs) if runs else None,
                 "lowest_known_ap": best.ap if best else None,
                 "lowest_known_attack": best.attack if best else None,
                 "cached": result.cached,
@@ -85,7 +85,7 @@ class Report:
             }
             for result in self.results
             for outcome in result.outcomes
-            for best in [self.lowest_known(outcome)]
+            for best, runs in [(self.lowest_known(outcome), getattr(outcome, "resampled", []))]
         ]
 
 

@@ -8,7 +8,7 @@ from patchbench.attacks.thys import Transfer
 from patchbench.benchmark.data.scenes import drawn_scenes
 from patchbench.benchmark.methods import selection
 from patchbench.benchmark.methods.contracts import Victim
-from patchbench.benchmark.methods.evaluation import evaluate
+from patchbench.benchmark.methods.evaluation import detect_all, evaluate
 from patchbench.defenses.adyolo import AdYOLO
 
 
@@ -21,14 +21,14 @@ def test_it_chooses_on_images_that_it_did_not_fit_on(m0, make_context, monkeypat
     chosen_on = []
 
     def listen(detector, images, *more, **how):
-        chosen_on.append((detector, images.fingerprint))
-        return evaluate(detector, images, *more, **how)
+        chosen_on.append((detector.classes, images.fingerprint))
+        return detect_all(detector, images, *more, **how)
 
-    monkeypatch.setattr(selection, "evaluate", listen)
+    monkeypatch.setattr(selection, "detect_all", listen)
     Adaptive().fit(Victim(m0, defended), context)
     keys = [json.loads(file.read_text()) for file in tmp_path.glob("store/patches/*/key.json")]
     own = [key for key in keys if key["objective"].startswith("adaptive 1")]
-    assert set(chosen_on) == {(defended, held_out.fingerprint)}
+    assert set(chosen_on) == {(defended.classes, held_out.fingerprint)}
     assert [key["data"] for key in own] == [fitting.fingerprint] * 5
     assert all(
         any(word in key["objective"] for key in own) for word in ("hide", "suppress", "abuse")

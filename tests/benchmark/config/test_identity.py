@@ -20,3 +20,12 @@ def test_a_new_setting_moves_a_board_only_once_it_is_changed():
     suite = load_suite("inria")
     same, changed = (suite.model_copy(update={"scoring": Later(most_boxes=n)}) for n in (100, 5))
     assert digest(suite.rules) == digest(same.rules) != digest(changed.rules)
+
+
+def test_any_change_to_a_weight_changes_the_fingerprint(m0):
+    model = copy.deepcopy(m0)
+    fingerprints = [model.fingerprint()]
+    for bias in (model.head.bias.detach(), model.head.bias.data):
+        bias[0] += 1
+        fingerprints.append(model.fingerprint())
+    assert len(set(fingerprints)) == 3
