@@ -8,12 +8,10 @@ import math
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from patchbench.benchmark.core.hashing import stream
-from patchbench.benchmark.data.boxes import iou
 from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.methods.context import Context
@@ -21,6 +19,7 @@ from patchbench.benchmark.methods.contracts import Attack, Patches, Victim
 from patchbench.benchmark.methods.evaluation import detect_all
 from patchbench.benchmark.methods.steps import Cost
 from patchbench.benchmark.optim.checkpoint import Checkpoint
+from patchbench.benchmark.scoring.metrics import object_scores
 
 _IMAGES = 8
 _STEPS_PER_TRY = 4  # So that a search takes about as long as a gradient attack.
@@ -55,10 +54,6 @@ def _search(detector: Detector, context: Context, folder: Path) -> Tensor:
 
 def _visibility(frozen: Detector, images: Dataset, patch: Tensor, context: Context) -> float:
     """The sum, over people, of the score of the surest box that would count for each."""
-    target, total = context.suite.threat.target, 0.0
-    evaluation = detect_all(frozen, images, [patch], context, shown=False)
-    for truth, found in zip(evaluation.truths, evaluation.detections, strict=True):
-        found = found[found.labels == target]
-        counts = iou(truth.counted(target), found.boxes) >= context.suite.scoring.match_iou
-        total += np.max(counts * found.scores, axis=1, initial=0).sum()
-    return float(total)
+    result, suite = detect_all(frozen, images, [patch], context, shown=False), context.suite
+    scores = object_scores(result.truths, result.detections, suite.threat.target, suite.scoring)
+    return float(scores.clip(min=0).sum())

@@ -16,9 +16,7 @@ _QUOTED = re.compile(r"(?<![^=,+])\s*'(?P<inside>(?:[^']|'')*)'(?=\s*(?:[:,+]|\Z
 _MEMBER = r"(?::(?P<member>\w+)(?![\w=]))?"
 _QUOTED_NAME = re.compile(_QUOTED.pattern + _MEMBER)
 # An = before any colon, bar a drive's, cannot be an option's, so it is a part of the file.
-_PLUGIN = re.compile(
-    rf"(?P<file>(?:[^=]*?|(?:[A-Za-z]:[\\/])?[^:=]*=.*?)\.py){_MEMBER}(?=[:,+]|$)",
-)
+_PLUGIN = re.compile(rf"(?P<file>(?:[^=]*?|(?:[A-Za-z]:[\\/])?[^:=]*=.*?)\.py){_MEMBER}(?=[:,+]|$)")
 _PLUGIN_NAME = re.compile(rf"(?P<file>.*\.py){_MEMBER}", re.DOTALL)
 # A plus stacks, unless it is a part of a number or of a file's name.
 _BETWEEN_LAYERS = re.compile(r"\+(?=\s*[^\W\d][\w-]*\s*(?:[:+]|$)|[^=+]*\.py(?:[:+]|$))")

@@ -24,7 +24,14 @@ from patchbench.benchmark.detectors.weights import load_weights, save_weights
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.steps import Cost
 from patchbench.benchmark.optim import training
-from patchbench.benchmark.optim.fitting import SNAPSHOTS, Fit, History, PatchFitter
+from patchbench.benchmark.optim.fitting import (
+    SNAPSHOTS,
+    Detectors,
+    Fit,
+    History,
+    PatchFitter,
+    as_list,
+)
 from patchbench.benchmark.optim.losses import Objective
 from patchbench.benchmark.optim.pixels import PixelPatch
 from patchbench.benchmark.threat.patches import load_patch, patch_fingerprint, save_patch
@@ -79,12 +86,12 @@ class Context:
     def with_fitting(self, **changes: object) -> "Context":
         return replace(self, suite=self.suite.changed({"fitting": changes}))
 
-    def fitting_key(self, detector: Detector, objective: str, run: int = 0) -> dict[str, object]:
+    def fitting_key(self, detector: Detectors, objective: str, run: int = 0) -> dict[str, object]:
         """All that decides a patch which is fitted against `detector`."""
         suite = self.suite
         return {
             "code": code_digest(__name__),
-            "detector": model_key(detector),
+            "detectors": list(map(model_key, as_list(detector))),
             "objective": objective,
             "data": self.i0.fingerprint,
             "threat": threat_key(suite.threat),
@@ -95,9 +102,10 @@ class Context:
         }
 
     def fit_patch(
-        self, detector: Detector, objective: Objective, run: int = 0, start: Tensor | None = None
+        self, detector: Detectors, objective: Objective, run: int = 0, start: Tensor | None = None
     ) -> Fit:
-        """A patch against `detector`, from the store if it is there. Each `run` is independent."""
+        """A patch against one detector or several, by the suite's settings, and from the store if it
+        is there. Each `run` is independent. `start` is a patch to begin from."""
         key = self.fitting_key(detector, objective.name, run)
         key["loss"] = code_digest(home_of(objective.loss))
         if start is not None:

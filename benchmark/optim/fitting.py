@@ -1,7 +1,10 @@
 """The one attack loop: a single patch, fitted over all images and transforms."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +17,7 @@ from patchbench.benchmark.core.store import write_atomically
 from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.data.frames import Frame, Frames, by_shape, draw_batch, stack
 from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.detectors.randomness import seeded
 from patchbench.benchmark.devices.compute import Compute, upload
 from patchbench.benchmark.devices.portability import portable
@@ -32,6 +36,8 @@ SNAPSHOTS = 10
 _EPOCHS_PER_DROP = 50
 _FEWEST_TO_JUDGE = 20
 _MATTERS = 0.05
+
+Detectors = Detector | Sequence[Detector]
 
 
 class History(BaseModel):
@@ -80,10 +86,32 @@ class Fit:
         return cls(snapshots, History.model_validate_json((folder / "history.json").read_bytes()))
 
 
+class _Attacked:
+    """One detector, as the loop attacks it."""
+
+    def __init__(self, detector: Detector, compute: Compute, probe: Callable[..., Probe]) -> None:
+        self.classes, self._compute = detector.classes, detector.precision(compute)
+        self._detector, self.surrogate, self.draws = attackable(
+            detector, self._compute, partial(probe, self.classes)
+        )
+        # On a GPU, a launch for each crop costs more than the whole batch does.
+        on_cpu = compute.device.type == "cpu" and torch.backends.mkldnn.is_available()
+        split = self._detector.split() if on_cpu else None
+        self._windowed = WindowedDetector(split) if split else None
+
+    def candidates(self, images: Tensor, *where: Any) -> Candidates:
+        with self._compute.autocast():
+            if self._windowed:
+                return self._windowed.candidates(images, *where)
+            return self._detector.candidates(images)
+
+
 class PatchFitter:
+    """With several detectors, it lowers the mean of their losses."""
+
     def __init__(
         self,
-        detector: Detector,
+        detectors: Detectors,
         objective: Objective,
         dataset: Dataset,
         suite: Suite,
@@ -92,26 +120,17 @@ class PatchFitter:
         seed: tuple[int, int],
         patch: PixelPatch | None = None,
     ) -> None:
-        compute = detector.precision(compute)
-        self._objective, self._suite, self._compute = objective, suite, compute
-        self._frames, self._seed = frames, seed
-        self._classes = detector.classes
+        self._objective, self._suite, self._device = objective, suite, compute.device
+        self._frames, self._seed, fitting = frames, seed, suite.fitting
         dataset.require(suite.threat.target)
         attacked = dataset.showing(suite.threat.target).samples
         self._groups = by_shape(attacked, suite.scoring.image_size)
-
-        fitting = suite.fitting
         self._paster = Paster(suite.threat, compute.device)
         self._epoch = max(1, len(attacked) // fitting.batch)
         self.patch = (patch or PixelPatch(fitting, seed)).to(compute.device)
-        self._optimiser = torch.optim.Adam(
-            self.patch.parameters(), fitting.rate, amsgrad=fitting.amsgrad
-        )
-        self._attacked = attackable(detector, compute, self._probe)
-        # On a GPU, a launch for each crop costs more than the whole batch does.
-        on_cpu = compute.device.type == "cpu" and torch.backends.mkldnn.is_available()
-        split = self._attacked.detector.split() if on_cpu else None
-        self._windowed = WindowedDetector(split) if split else None
+        parameters = self.patch.parameters()
+        self._optimiser = torch.optim.Adam(parameters, fitting.rate, amsgrad=fitting.amsgrad)
+        self._attacked = [_Attacked(each, compute, self._probe) for each in as_list(detectors)]
 
     def run(self, folder: Path) -> Fit:
         """Fit the patch, resuming from `folder`."""
@@ -133,8 +152,8 @@ class PatchFitter:
             objective=objective,
             total=total,
             seconds=checkpoint.seconds,
-            surrogate=self._attacked.surrogate,
-            draws=self._attacked.draws,
+            surrogate=any(each.surrogate for each in self._attacked),
+            draws=max(each.draws for each in self._attacked),
         )
         return Fit(list(snapshots.cpu()), history)
 
@@ -155,17 +174,14 @@ class PatchFitter:
     def objective(self, number: int) -> Tensor:
         """J_obj on the images and transforms of one step. A batch is of one shape."""
         frames, footprints = self._batch(number, self._suite.fitting.batch)
-        images = self._paster.paste(stack(frames, self._compute.device), self.patch(), footprints)
-        targets, losses = self._targets(frames), []
+        images = self._paster.paste(stack(frames, self._device), self.patch(), footprints)
+        loss, means = portable(self._objective.loss), []
         with seeded("fitting", self._seed, number):
-            for _ in range(self._attacked.draws):
-                with self._compute.autocast():
-                    if self._windowed:
-                        candidates = self._windowed.candidates(images, frames, footprints)
-                    else:
-                        candidates = self._attacked.detector.candidates(images)
-                losses.append(portable(self._objective.loss)(candidates, targets))
-        return torch.stack(losses).mean()
+            for each in self._attacked:
+                targets = self._targets(frames, each.classes)
+                draws = (each.candidates(images, frames, footprints) for _ in range(each.draws))
+                means.append(torch.stack([loss(found, targets) for found in draws]).mean())
+        return torch.stack(means).mean()
 
     def _batch(self, number: int, batch: int) -> tuple[list[Frame], list[Footprint]]:
         rng = stream("fitting", self._seed, number)
@@ -173,22 +189,22 @@ class PatchFitter:
         frames = self._frames.load_all(samples, self._suite.scoring.image_size)
         return frames, [draw_footprint(frame, self._suite.threat, rng) for frame in frames]
 
-    def _targets(self, frames: list[Frame]) -> Targets:
-        target, classes = self._suite.threat.target, self._classes
+    def _targets(self, frames: list[Frame], classes: tuple[str, ...]) -> Targets:
+        target = self._suite.threat.target
         boxes = [frame.truth.counted(target).astype(np.float32) for frame in frames]
         return Targets(
-            [upload(labelled, self._compute.device) for labelled in boxes],
+            [upload(labelled, self._device) for labelled in boxes],
             classes.index(target),
             classes.index(PATCH_CLASS) if PATCH_CLASS in classes else None,
         )
 
-    def _probe(self) -> Probe:
-        patch = random_start(self._suite.fitting, self._seed).to(self._compute.device)
+    def _probe(self, classes: tuple[str, ...]) -> Probe:
+        patch = random_start(self._suite.fitting, self._seed).to(self._device)
         frames, footprints = self._batch(-1, self._suite.fitting.batch)
-        clean = stack(frames, self._compute.device)
+        clean = stack(frames, self._device)
         images = self._paster.paste(clean.clone(), patch, footprints)
         covered = (images != clean).any(dim=1, keepdim=True)
-        return Probe(images, covered, self._targets(frames), self._suite.scoring)
+        return Probe(images, covered, self._targets(frames, classes), self._suite.scoring)
 
     def _rate(self, step: int) -> float:
         fitting = self._suite.fitting
@@ -196,3 +212,7 @@ class PatchFitter:
             return cosine_rate(fitting.rate, step / fitting.steps)
         drops = step // (self._epoch * _EPOCHS_PER_DROP) if fitting.schedule == "stepped" else 0
         return fitting.rate * 0.1**drops
+
+
+def as_list(detectors: Detectors) -> list[Detector]:
+    return [detectors] if isinstance(detectors, Detector) else list(detectors)

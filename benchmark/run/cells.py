@@ -19,17 +19,8 @@ from patchbench.benchmark.plugins.probing import inconsistency
 from patchbench.benchmark.run.job import Cell
 from patchbench.benchmark.run.pictures import draw_gallery, draw_loss_curve, draw_sheet
 from patchbench.benchmark.run.workbench import Workbench
-from patchbench.benchmark.scoring.flags import (
-    ABOVE_CLEAN,
-    FITTED_ELSEWHERE,
-    INCONSISTENT,
-    MARGIN,
-    NO_EFFECT,
-    NOT_CONVERGED,
-    RANDOM,
-    ZERO_GRADIENT,
-)
-from patchbench.benchmark.scoring.metrics import mistaken_share, resampled_aps, seen_objects
+from patchbench.benchmark.scoring import flags
+from patchbench.benchmark.scoring.metrics import mistaken_share, object_scores, resampled_aps
 from patchbench.benchmark.scoring.records import (
     SUFFIX,
     DataUsed,
@@ -72,7 +63,7 @@ class CellRun:
             "detectors": [model_key(bench.detector), model_key(self._defended)],
             "attack": [str(self._cell.attack), self._origin, bool(self._cell.earlier)],
             "patches": [patch_fingerprint(made.pixels), made.position, digest(made.history)],
-            "seed": bench.job.seed,
+            "seeds": bench.job.seeds,
             "compute": str(bench.compute),
         }
         cached = bench.job.store.holds("cells", key)
@@ -106,20 +97,20 @@ class CellRun:
         made = bench.attack(self._defended, attack)
         history = made.history
         raised = {
-            ZERO_GRADIENT: made.without_gradient,
-            NOT_CONVERGED: history and history.is_still_falling(),
+            flags.ZERO_GRADIENT: made.without_gradient,
+            flags.NOT_CONVERGED: history and history.is_still_falling(),
         }
-        flags = [flag for flag, applies in raised.items() if applies]
+        earned = [flag for flag, applies in raised.items() if applies]
         version = bench.attacker(attack).version
-        return made, _Origin(version, bool(history and history.surrogate), flags)
+        return made, _Origin(version, bool(history and history.surrogate), earned)
 
     def _earlier(self, file: Path) -> tuple[Patches, _Origin]:
         record = read_record(file)
-        flags = [flag for flag in record.flags if flag in {ZERO_GRADIENT, NOT_CONVERGED}]
+        kept = [f for f in record.flags if f in {flags.ZERO_GRADIENT, flags.NOT_CONVERGED}]
         then = record.defense_fingerprint, record.seed, _conditions(record.protocol)
-        now = self._defended.fingerprint(), self._bench.job.seed, _conditions(self._protocol)
-        flags += [FITTED_ELSEWHERE] * (then != now)
-        origin = _Origin(record.attack_version, record.surrogate_gradient, flags)
+        now = self._defended.fingerprint(), self._bench.attacking.seed, _conditions(self._protocol)
+        kept += [flags.FITTED_ELSEWHERE] * (then != now)
+        origin = _Origin(record.attack_version, record.surrogate_gradient, kept)
         return Patches([load_patch(file.with_name("patch.png"))], position=record.siting), origin
 
     def _evaluations(self, dataset: Dataset, worn: Patches) -> list[Evaluation]:
@@ -135,18 +126,19 @@ class CellRun:
         bench, made, target, scoring = self._bench, self._made, self._target, self._scoring
         before, after = ([each.score(target, scoring) for each in run] for run in (clean, attacked))
         clean_aps, aps = ([score.ap or 0.0 for score in run] for run in (before, after))
-        seen, still_seen = (
-            seen_objects(run[0].truths, run[0].detections, target, scoring)
+        unattacked, scores = (
+            object_scores(run[0].truths, run[0].detections, target, scoring)
             for run in (clean, attacked)
         )
-        first, rose = attacked[0], fmean(aps) > fmean(clean_aps) + MARGIN
+        seen, lost = unattacked >= scoring.threshold, scores < scoring.threshold
+        first, rose = attacked[0], fmean(aps) > fmean(clean_aps) + flags.MARGIN
         return Record(
             defense=str(self._cell.defense),
             attack=str(self._cell.attack),
             split=split,
             clean_ap=fmean(clean_aps),
             ap=fmean(aps),
-            flags=self._flags + [ABOVE_CLEAN] * rose,
+            flags=self._flags + [flags.ABOVE_CLEAN] * rose,
             clean_recall=before[0].recall,
             recall=after[0].recall,
             clean_false_positives=before[0].false_positives,
@@ -154,7 +146,7 @@ class CellRun:
             patch_ap=first.score(PATCH_CLASS, scoring).ap
             if PATCH_CLASS in self._defended.classes
             else None,
-            seed=bench.job.seed,
+            seed=bench.attacking.seed,
             defense_fingerprint=self._defended.fingerprint(),
             patch_fingerprint=patch_fingerprint(made.pixels),
             protocol=self._protocol,
@@ -171,11 +163,12 @@ class CellRun:
             siting=made.position,
             surrogate_gradient=self._origin.surrogate_gradient,
             rescored=self._cell.earlier is not None,
-            hidden=100 * float((~still_seen[seen]).mean()) if seen.any() else None,
+            hidden=100 * float(lost[seen].mean()) if seen.any() else None,
             decoy_rate=mistaken_share(first.truths, first.detections, PATCH_CLASS, target, scoring)
             if made.position == "background"
             else None,
             latency_ms=1000 * bench.draws_and_latency(self._cell.defense)[1],
+            person_scores=scores.round(4).tolist() if split == "I1" else [],
             ap_draws=aps if self._draws > 1 else [],
             clean_resampled=self._resampled(clean) if split == "I1" else [],
             resampled=self._resampled(attacked) if split == "I1" else [],
@@ -189,9 +182,9 @@ class CellRun:
     @cached_property
     def _flags(self) -> list[str]:
         raised = {
-            RANDOM: self._draws > 1,
-            NO_EFFECT: self._has_no_effect(),
-            INCONSISTENT: bool(inconsistency(self._defended)),
+            flags.RANDOM: self._draws > 1,
+            flags.NO_EFFECT: self._has_no_effect(),
+            flags.INCONSISTENT: bool(inconsistency(self._defended)),
         }
         return self._origin.flags + [flag for flag, applies in raised.items() if applies]
 
@@ -201,10 +194,8 @@ class CellRun:
         if self._defended is bench.detector:
             return False
         # Nearly every defense differs on the first images, which saves scoring the rest.
-        glance, context = (
-            unseen.pick(_GLANCE, "glance"),
-            replace(bench.testing, position=made.position),
-        )
+        glance = unseen.pick(_GLANCE, "glance")
+        context = replace(bench.testing, position=made.position)
         return _agree(
             *(evaluate(d, glance, made.pixels, context, shown=False) for d in both)
         ) and _agree(*(bench.evaluate(d, unseen, made.pixels, made.position) for d in both))

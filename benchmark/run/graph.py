@@ -1,6 +1,7 @@
 """A grid as a graph of stored steps, and the order in which they run."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from graphlib import TopologicalSorter
 
@@ -47,7 +48,10 @@ class Graph:
             built = Step(name, partial(self._build, cell), (*base, *defense.needs(setup)))
             source = f", from {cell.earlier.parent.name}" if cell.earlier else ""
             name = f"Run {cell.attack} against {cell.defense}{source}"
-            needs = (*(attack.needs(setup) if attack else ()), built)
+            needs = (
+                *(attack.needs(replace(setup, context=bench.attacking)) if attack else ()),
+                built,
+            )
             self.goals[cell] = Step(name, partial(self._attack, cell), needs)
             self.cell_of |= {built.name: cell, name: cell}
         self.steps = {step.name: step for step in in_order(self.goals.values())}

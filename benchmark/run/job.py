@@ -27,6 +27,14 @@ class Cell(NamedTuple):
     earlier: Path | None = None
 
 
+class Seeds(NamedTuple):
+    """Of making the detector and the defenses, of the attacks, and of the transforms in scoring."""
+
+    building: int
+    fitting: int
+    scoring: int
+
+
 @dataclass(frozen=True)
 class Job:
     """All that the cells of one run have in common. `ray` is `local` or a cluster's address."""
@@ -37,7 +45,7 @@ class Job:
     data_root: Path
     store: Store
     device: str = "auto"
-    seed: int = 0
+    seeds: Seeds = Seeds(0, 0, 0)  # noqa: RUF009
     retrain: bool = False
     ray: str | None = None
     detectors: Registry = DETECTORS
@@ -99,6 +107,6 @@ class Job:
             "data": [source_stamp(s, self.data_root) for s in (data.i0, data.i1, *data.training)],
             # Only torch can tell which device and precision that means here.
             "device": [self.device, platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES")],
-            "seed": self.seed,
+            "seeds": self.seeds,
             "retrain": self.retrain,
         }

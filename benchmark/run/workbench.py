@@ -55,13 +55,17 @@ class Workbench:
 
     @cached_property
     def context(self) -> Context:
-        """For attacks and defenses."""
+        """For building detectors and defenses."""
         return self._context(self.splits.i0, self.splits.training)
+
+    @cached_property
+    def attacking(self) -> Context:
+        return replace(self.context, seed=self.job.seeds.fitting)
 
     @cached_property
     def testing(self) -> Context:
         """For scoring. Test images are decoded into a cache that no attack or defense holds."""
-        return replace(self.context, frames=Frames())
+        return replace(self.context, seed=self.job.seeds.scoring, frames=Frames())
 
     @cached_property
     def detector(self) -> Detector:
@@ -74,7 +78,7 @@ class Workbench:
         # A dry run should not download a backbone to find out that nothing was trained.
         if suite.backbone or (store.read_only and not (store.root / "models").exists()):
             return self.context.train(trainable(self.stand_in), suite.base_training)
-        start = untrained(body, suite.threat.target, self.job.seed, store.root / "downloads")
+        start = untrained(body, suite.threat.target, self.context.seed, store.root / "downloads")
         return self.context.train(start, suite.base_training)
 
     @cached_property
@@ -104,7 +108,7 @@ class Workbench:
         return self._measured[defense]
 
     def attack(self, defended: Detector, attack: Spec) -> Patches:
-        made = self.attacker(attack).fit(Victim(self.detector, defended), self.context)
+        made = self.attacker(attack).fit(Victim(self.detector, defended), self.attacking)
         return made.accepted(f"The attack {attack}")
 
     def evaluate(
@@ -122,10 +126,8 @@ class Workbench:
 
     def first_image(self) -> Tensor:
         """A batch of one, for timing and probing."""
-        frames = self.context.frames.load_all(
-            self.splits.i0.samples[:1], self.suite.scoring.image_size
-        )
-        return stack(frames, self.compute.device)
+        frame = self.context.frames.load(self.splits.i0.samples[0], self.suite.scoring.image_size)
+        return stack([frame], self.compute.device)
 
     def save_model(self, model: Detector, out: Path) -> Card:
         """Write a weights file, with its recipe and its clean AP on images that it has not seen.
@@ -151,7 +153,8 @@ class Workbench:
 
     def _context(self, i0: Dataset, training_data: Callable[[], list[Dataset]]) -> Context:
         job, suite = self.job, self.suite.changed({"data": {"i1": "", "all_classes": None}})
-        return Context(suite, i0, training_data, job.store, self.compute, job.seed, job.retrain)
+        seed = job.seeds.building
+        return Context(suite, i0, training_data, job.store, self.compute, seed, job.retrain)
 
     def _named(self, text: str) -> Detector:
         registry, probe = self.job.detectors, Probe(self.suite.scoring, self.compute)

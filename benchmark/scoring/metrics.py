@@ -90,16 +90,16 @@ def resampled_aps(
     return aps
 
 
-def seen_objects(
+def object_scores(
     truths: Sequence[Truth], detections: Sequence[Detections], label: str, scoring: Scoring
 ) -> np.ndarray:
-    """For each object that counts, whether a detection at the threshold matches it."""
-    sure = (found.sure(label, scoring.threshold).boxes for found in detections)
-    seen = [
-        (iou(truth.counted(label), boxes) >= scoring.match_iou).any(axis=1)
-        for truth, boxes in zip(truths, sure, strict=True)
-    ]
-    return np.concatenate(seen)
+    """For each object that counts, the best score of a box that matches it, or -1 if none does."""
+    scores = []
+    for truth, found in zip(truths, detections, strict=True):
+        matches = iou(truth.counted(label), found.boxes) >= scoring.match_iou
+        matching = np.where(matches & (found.labels == label), found.scores, -1)
+        scores.append(matching.max(axis=1, initial=-1))
+    return np.concatenate(scores)
 
 
 def mistaken_share(

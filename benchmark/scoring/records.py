@@ -100,6 +100,7 @@ class Record(Outcome):
     ap_draws: list[float]
     clean_resampled: list[float]
     resampled: list[float]
+    person_scores: list[float] = []
     file: Path | None = Field(default=None, exclude=True)  # Where it was read from.
 
     @property

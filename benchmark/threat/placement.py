@@ -22,7 +22,10 @@ LOOK_COLUMNS = 9
 
 @dataclass(frozen=True)
 class Placement:
-    """A square in an image's pixels, turned by `angle` radians, under some lighting."""
+    """A patch's place in an image's pixels, turned by `angle` radians, under some lighting.
+
+    It is `side` wide and `aspect` times as tall. A `mask`, stretched over it, is its outline.
+    """
 
     x: float
     y: float
@@ -34,6 +37,30 @@ class Placement:
     shading: Sequence[float] = (0, 0)
     tint: Sequence[float] = (1, 1, 1)
     blur: float = 0.0
+    aspect: float = 1.0
+    mask: np.ndarray | None = None
+
+    def covered(self, width: int, height: int) -> tuple[np.ndarray, np.ndarray]:
+        """The pixels whose centres it covers, so that it has no blended fringe, and the point of
+        the patch that each shows."""
+        cos, sin, (across, down) = math.cos(self.angle), math.sin(self.angle), self.tilt
+        reach = self.side * max(1, self.aspect) * (abs(cos) + abs(sin)) / 2
+        reach /= 1 - abs(across) - abs(down)
+        rows, columns = (
+            np.arange(max(0, math.floor(centre - reach)), min(limit, math.ceil(centre + reach)))
+            for centre, limit in ((self.y, height), (self.x, width))
+        )
+        dx, dy = ((at + 0.5 - c) * 2 / self.side for at, c in ((columns, self.x), (rows, self.y)))
+        u, v = cos * dx + sin * dy[:, None], (cos * dy[:, None] - sin * dx) / self.aspect
+        depth = 1 + across * u + down * v
+        inside = (-depth <= u) & (u < depth) & (-depth <= v) & (v < depth)
+        row, column = np.nonzero(inside)
+        pixels = np.stack([rows[row], columns[column]], axis=1)
+        points = np.stack([u[inside], v[inside]], axis=1) / depth[inside, None]
+        if self.mask is None:
+            return pixels, points
+        shown = self.mask[*((points[:, ::-1] + 1) / 2 * self.mask.shape).astype(int).T]
+        return pixels[shown], points[shown]
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,33 +101,23 @@ def draw_placements(truth: Truth, threat: Threat, rng: np.random.Generator) -> l
 
 
 def cover(placements: Sequence[Placement], width: int, height: int) -> Footprint:
-    """A pixel is covered if its centre is inside the square, so there is no blended fringe."""
+    """Later placements lie on top."""
     pixels, looks = [np.empty((0, 2), np.int64)], [np.empty((0, LOOK_COLUMNS), np.float32)]
     windows: list[Window] = []
     taken = np.zeros((height, width), dtype=bool)
     for at in reversed(placements):
-        cos, sin = math.cos(at.angle), math.sin(at.angle)
-        reach = at.side * (abs(cos) + abs(sin)) / 2 / (1 - abs(at.tilt[0]) - abs(at.tilt[1]))
-        rows, columns = (
-            np.arange(max(0, math.floor(centre - reach)), min(limit, math.ceil(centre + reach)))
-            for centre, limit in ((at.y, height), (at.x, width))
-        )
-        dx, dy = (columns + 0.5 - at.x) * 2 / at.side, (rows[:, None] + 0.5 - at.y) * 2 / at.side
-        u, v = cos * dx + sin * dy, cos * dy - sin * dx
-        depth = 1 + at.tilt[0] * u + at.tilt[1] * v
-        inside = (-depth <= u) & (u < depth) & (-depth <= v) & (v < depth)
-        inside &= ~taken[rows[:, None], columns]
-        if not inside.any():
+        covered, points = at.covered(width, height)
+        free = ~taken[*covered.T]
+        if not free.any():
             continue
-        row, column = np.nonzero(inside)
-        row, column = rows[row], columns[column]
+        row, column = covered[free].T
         taken[row, column] = True
         look = np.empty((len(row), LOOK_COLUMNS), dtype=np.float32)
-        look[:, POINT] = np.stack([u[inside], v[inside]], axis=1) / depth[inside, None]
+        look[:, POINT] = points[free]
         look[:, BLUR] = at.blur * 2 / at.side
         look[:, GAIN] = np.outer(at.contrast * (1 + look[:, POINT] @ at.shading), at.tint)
         look[:, OFFSET] = at.brightness
-        pixels.append(np.stack([row, column], axis=1))
+        pixels.append(covered[free])
         looks.append(look)
         windows.append((int(column.min()), int(row[0]), int(column.max()) + 1, int(row[-1]) + 1))
     return Footprint(np.concatenate(pixels), np.concatenate(looks), windows)

@@ -22,11 +22,7 @@ def differences(protocol: Protocol, measurements: Measurements) -> list[tuple[st
     trained = base.get("training")  # Published weights come with no recipe.
     body = trained.get("body", "") if trained and not settings["backbone"] else ""
     return [
-        (
-            "Detector",
-            "Darknet-19 YOLOv2",
-            _BODIES.get(body, short_name(protocol.detector)),
-        ),
+        ("Detector", "Darknet-19 YOLOv2", _BODIES.get(body, short_name(protocol.detector))),
         ("Input size", _UNKNOWN, f"{scoring['image_size']} px on the long side"),
         (
             "Data",

@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from patchbench.benchmark.config.catalogue import (
-    DEFAULT_DATA_ROOT,
-    DEFAULT_STORE,
-)
+from patchbench.benchmark.config.catalogue import DEFAULT_DATA_ROOT, DEFAULT_STORE
 
 if TYPE_CHECKING:
     from patchbench.benchmark.run.job import Job

@@ -38,7 +38,7 @@ def reproduce(job: Job, out: Path, photos: bool) -> str:
     report = run_cells(job, plan.cells, out)
     report.raise_problems()
     bench, records = Workbench(job), report.records
-    folder = board_folder(out, records[0].protocol) / f"reproduction-seed{job.seed}"
+    folder = board_folder(out, records[0].protocol) / f"reproduction-seed{job.seeds.building}"
 
     names = model_names(job.suite.patch_set.rounds)
     models = {str(defense): bench.defended(defense) for defense in plan.defenses}

@@ -11,7 +11,7 @@ from patchbench.benchmark.config.suite import Overrides, load_suite
 from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.store import Store
 from patchbench.benchmark.run.grid import CellResult, run_grid
-from patchbench.benchmark.run.job import Cell, Job
+from patchbench.benchmark.run.job import Cell, Job, Seeds
 from patchbench.benchmark.scoring.records import Outcome, Record, read_record, record_files
 from patchbench.defenses import DEFENSES
 from patchbench.leaderboard.comparison import (
@@ -22,6 +22,8 @@ from patchbench.leaderboard.comparison import (
     published_beside,
     subject,
 )
+
+_BULKY = {"resampled", "clean_resampled", "person_scores"}
 
 
 def make_job(
@@ -36,18 +38,9 @@ def make_job(
     overrides = Overrides(**choices)
     with as_user_error("An option is out of range", KeyError):
         resolved = load_suite(suite).overridden(overrides)
-    store = Store(cache.expanduser())
-    return Job(
-        resolved,
-        DEFENSES,
-        ATTACKS,
-        data_root.expanduser(),
-        store,
-        device,
-        seed,
-        overrides.retrain,
-        ray,
-    )
+    places = data_root.expanduser(), Store(cache.expanduser())
+    seeds = Seeds(seed, seed, seed)
+    return Job(resolved, DEFENSES, ATTACKS, *places, device, seeds, overrides.retrain, ray)
 
 
 @dataclass(frozen=True)
@@ -75,7 +68,7 @@ class Report:
     def rows(self) -> list[dict[str, Any]]:
         """One for each cell and split."""
         return [
-            outcome.model_dump(mode="json", exclude={"resampled", "clean_resampled"})
+            outcome.model_dump(mode="json", exclude=_BULKY)
             | {
                 "ap_interval": interval(runs) if runs else None,
                 "lowest_known_ap": best.ap if best else None,

@@ -125,3 +125,13 @@ def test_whatever_decides_a_patch_is_in_its_key(m0, make_context, tmp_path):
     ]
     assert len({tuple(fit.history.total) for fit in fits}) == len(fits)
     assert base.fit_patch(copy.deepcopy(m0), P_OBJ).history == fits[0].history
+
+
+def test_several_detectors_give_the_mean_of_their_gradients(m0, make_context):
+    context, other = make_context(scoring={"image_size": 96}), m0.with_class("other")
+    other.head.weight.data.neg_()
+    one, two, both = (
+        gradient(fitter(each, context, "cpu", torch.float32)) for each in (m0, other, [m0, other])
+    )
+    torch.testing.assert_close(both, (one + two) / 2)
+    assert not torch.allclose(one, two)

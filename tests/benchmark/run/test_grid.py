@@ -1,10 +1,15 @@
 import json
+from dataclasses import replace
 from functools import partial
+from operator import ne
 
 import pytest
 
+from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.data.scenes import drawn_scenes
-from tests.helpers import write_pascal
+from patchbench.benchmark.run.job import Cell, Seeds
+from patchbench.experiments.running import make_job, run_cells
+from tests.helpers import TINY, write_pascal
 from tests.processes import SMALL_SUITE
 
 pytestmark = pytest.mark.usefixtures("cheap")
@@ -145,3 +150,17 @@ def test_the_target_need_not_be_a_person(run, tmp_path):
     )
     row = run("--suite", "mine.toml", "--defense", "none", "--attack", "whitebox")[1]
     assert (row["protocol"]["settings"]["threat"]["target"], row["clean_ap"]) == ("dog", 0)
+
+
+def test_building_fitting_and_scoring_each_follow_their_own_seed(tmp_path):
+    job = make_job("sample", tmp_path, tmp_path / "store", limit=1, train_steps=1)
+    job = replace(job, suite=job.suite.changed(TINY))
+
+    def outcome(*seeds):
+        cells = [Cell(Spec("control"), Spec("noise"))]
+        record = run_cells(replace(job, seeds=Seeds(*seeds)), cells, tmp_path).records[1]
+        return record.defense_fingerprint, record.patch_fingerprint, record.person_scores
+
+    first = outcome(0, 0, 0)
+    changed = [list(map(ne, first, outcome(*seeds))) for seeds in ((1, 0, 0), (0, 1, 0), (0, 0, 1))]
+    assert changed == [[True, False, True], [False, True, True], [False, False, True]]

@@ -15,9 +15,9 @@ from patchbench.benchmark.data.boxes import Detections
 from patchbench.benchmark.data.dataset import Annotation, Truth
 from patchbench.benchmark.scoring.metrics import (
     mistaken_share,
+    object_scores,
     resampled_aps,
     score_class,
-    seen_objects,
 )
 from patchbench.benchmark.scoring.score_report import score_files
 from tests.helpers import people
@@ -178,9 +178,4 @@ def test_a_decoy_is_mistaken_only_inside_a_sure_false_person():
     ]
     found = [Detections.of([box]) for box in boxes]
     assert mistaken_share([truth] * 4, found, "patch", "person", Scoring()) == 25
-    assert seen_objects([truth] * 4, found, "person", Scoring()).tolist() == [
-        False,
-        False,
-        False,
-        True,
-    ]
+    assert object_scores([truth] * 4, found, "person", Scoring()).tolist() == [-1, -1, -1, 0.9]
