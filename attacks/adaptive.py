@@ -21,14 +21,8 @@ from patchbench.benchmark.methods.contracts import Patches, Setup, Victim
 from patchbench.benchmark.methods.gradient_attack import GradientAttack
 from patchbench.benchmark.methods.selection import strongest
 from patchbench.benchmark.methods.steps import Step
-from patchbench.benchmark.optim.losses import (
-    Objective,
-    Targets,
-    covering,
-    per_person_loss,
-    presence,
-    soft_maximum,
-)
+from patchbench.benchmark.optim import losses
+from patchbench.benchmark.optim.losses import Objective, Targets
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 
 VERSION = 1
@@ -43,7 +37,7 @@ _FIRST_RUN = 10_000  # Clear of the runs that defenses are trained on.
 
 def evading(weight: float) -> Objective:
     def loss(found: Candidates, targets: Targets) -> Tensor:
-        hiding = per_person_loss(found, targets)
+        hiding = losses.per_person_loss(found, targets)
         return hiding if found.evasion is None else hiding + weight * found.evasion
 
     return Objective(f"adaptive {VERSION}: hide, and evade x {weight}", loss)
@@ -55,13 +49,13 @@ _HIDE, _EVADE, _EVADE_HARD = map(evading, (0.0, 0.3, 1.5))
 def _suppress(found: Candidates, targets: Targets) -> Tensor:
     """Hide the patch as well as the person."""
     assert targets.patch_index is not None
-    patches = soft_maximum(found.score_logits(targets.patch_index))
-    return _EVADE.loss(found, targets) + _CLASS_WEIGHT * presence(patches)
+    patches = losses.soft_maximum(found.score_logits(targets.patch_index))
+    return _EVADE.loss(found, targets) + _CLASS_WEIGHT * losses.presence(patches)
 
 
 def _abuse(found: Candidates, targets: Targets) -> Tensor:
     """Have the person's own box called a patch."""
-    logits, places = covering(found, targets)
+    logits, places = losses.covering(found, targets)
     as_patch = found.class_log_probabilities[..., targets.patch_index][places]
     return (
         _EVADE.loss(found, targets)

@@ -61,13 +61,12 @@ def prune(root: Path, idle_days: float, kinds: Collection[str] = ()) -> list[Art
         if any(map(_is_held, (root / COMMANDS).glob("*.lock"))):
             notice("A running command is using the store. Prune it when that has ended.")
             return []
-        return [
-            artifact
-            for artifact in inventory(root)
-            if artifact.idle_days >= idle_days
-            and (not kinds or artifact.kind in kinds)
-            and _deleted(artifact.folder)
-        ]
+        idle = (artifact for artifact in inventory(root) if artifact.idle_days >= idle_days)
+        deleted = [artifact for artifact in idle if not kinds or artifact.kind in kinds]
+        for artifact in deleted:
+            shutil.rmtree(artifact.folder)
+            artifact.folder.with_suffix(".lock").unlink(missing_ok=True)
+    return deleted
 
 
 def _is_held(lock: Path) -> bool:
@@ -78,12 +77,3 @@ def _is_held(lock: Path) -> bool:
         return True
     lock.unlink(missing_ok=True)
     return False
-
-
-def _deleted(folder: Path) -> bool:
-    try:
-        with FileLock(folder.with_suffix(".lock"), blocking=False):
-            shutil.rmtree(folder)
-    except Timeout:
-        return False
-    return True

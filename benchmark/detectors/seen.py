@@ -1,6 +1,6 @@
 """The photographs that a network was trained on, so that none of them is called unseen.
 
-`python -m benchmark.detectors.seen DATA_ROOT` writes those of the shipped weights.
+`python -m patchbench.benchmark.detectors.seen DATA_ROOT` writes those of the shipped weights.
 """
 
 import sys

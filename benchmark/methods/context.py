@@ -23,15 +23,8 @@ from patchbench.benchmark.detectors.seen import add_seen
 from patchbench.benchmark.detectors.weights import load_weights, save_weights
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.steps import Cost
-from patchbench.benchmark.optim import training
-from patchbench.benchmark.optim.fitting import (
-    SNAPSHOTS,
-    Detectors,
-    Fit,
-    History,
-    PatchFitter,
-    as_list,
-)
+from patchbench.benchmark.optim import fitting, training
+from patchbench.benchmark.optim.fitting import Detectors, Fit, History, PatchFitter
 from patchbench.benchmark.optim.losses import Objective
 from patchbench.benchmark.optim.pixels import PixelPatch
 from patchbench.benchmark.threat.patches import load_patch, patch_fingerprint, save_patch
@@ -91,7 +84,7 @@ class Context:
         suite = self.suite
         return {
             "code": code_digest(__name__),
-            "detectors": list(map(model_key, as_list(detector))),
+            "detectors": list(map(model_key, fitting.as_list(detector))),
             "objective": objective,
             "data": self.i0.fingerprint,
             "threat": threat_key(suite.threat),
@@ -104,8 +97,8 @@ class Context:
     def fit_patch(
         self, detector: Detectors, objective: Objective, run: int = 0, start: Tensor | None = None
     ) -> Fit:
-        """A patch against one detector or several, by the suite's settings, and from the store if it
-        is there. Each `run` is independent. `start` is a patch to begin from."""
+        """A patch against one detector or several, by the suite's settings. It is stored, and
+        resumes. Each `run` is independent, and `start` is a patch to begin from."""
         key = self.fitting_key(detector, objective.name, run)
         key["loss"] = code_digest(home_of(objective.loss))
         if start is not None:
@@ -162,9 +155,8 @@ class Context:
             write_atomically(folder / "cost.json", json.dumps({"seconds": seconds}).encode())
 
         code = [model_key(start), code_digest(__name__, home_of(edit))]
-        folder = self.fetch(
-            "models", key | {"code": code}, make, Cost.of_training(self.suite, recipe)
-        )
+        cost = Cost.of_training(self.suite, recipe)
+        folder = self.fetch("models", key | {"code": code}, make, cost)
         trained = copy.deepcopy(start).eval()
         if folder is None:
             trained.identity = digest(key)
@@ -176,5 +168,5 @@ class Context:
 
 
 def _stand_in(key: object) -> Fit:
-    snapshots = tensor(stream(key).random((SNAPSHOTS, 3, 2, 2), np.float32))
+    snapshots = tensor(stream(key).random((fitting.SNAPSHOTS, 3, 2, 2), np.float32))
     return Fit(list(snapshots), History(objective=[], total=[], seconds=0))

@@ -16,7 +16,7 @@ from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.methods.contracts import Patches
 from patchbench.benchmark.methods.evaluation import Evaluation, evaluate
 from patchbench.benchmark.plugins.probing import inconsistency
-from patchbench.benchmark.run.job import Cell
+from patchbench.benchmark.run.job import Cell, StoredCell
 from patchbench.benchmark.run.pictures import draw_gallery, draw_loss_curve, draw_sheet
 from patchbench.benchmark.run.workbench import Workbench
 from patchbench.benchmark.scoring import flags
@@ -27,7 +27,6 @@ from patchbench.benchmark.scoring.records import (
     Protocol,
     Record,
     SplitName,
-    StoredCell,
     read_record,
 )
 from patchbench.benchmark.threat.patches import load_patch, patch_fingerprint, save_patch

@@ -9,9 +9,9 @@ from patchbench.benchmark.core.progress import notice
 from patchbench.benchmark.methods.contracts import Setup
 from patchbench.benchmark.methods.steps import Step, in_order
 from patchbench.benchmark.run.cells import CellRun, datasets
-from patchbench.benchmark.run.job import Cell, Job
+from patchbench.benchmark.run.job import Cell, Job, StoredCell
 from patchbench.benchmark.run.workbench import Workbench
-from patchbench.benchmark.scoring.records import Failure, StoredCell
+from patchbench.benchmark.scoring.records import Failure
 
 Ending = Failure | StoredCell | None  # How a step went. Only a cell's last has a result.
 # Given the names of the steps that can run, earliest first, it says how one of them ended.

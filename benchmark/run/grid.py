@@ -13,7 +13,7 @@ from patchbench.benchmark.core.errors import UserError, require
 from patchbench.benchmark.core.hashing import digest
 from patchbench.benchmark.core.progress import notice
 from patchbench.benchmark.core.store import Store, contents, use_if_intact, write_atomically
-from patchbench.benchmark.run.job import Cell, Job
+from patchbench.benchmark.run.job import Cell, Job, StoredCell
 from patchbench.benchmark.scoring.records import (
     SPLITS,
     SUFFIX,
@@ -21,7 +21,6 @@ from patchbench.benchmark.scoring.records import (
     Outcome,
     Protocol,
     Record,
-    StoredCell,
     read_record,
 )
 

@@ -27,6 +27,13 @@ class Cell(NamedTuple):
     earlier: Path | None = None
 
 
+class StoredCell(NamedTuple):
+    """`name` is its folder's, among the store's cells."""
+
+    name: str
+    cached: bool
+
+
 class Seeds(NamedTuple):
     """Of making the detector and the defenses, of the attacks, and of the transforms in scoring."""
 

@@ -22,14 +22,10 @@ from patchbench.benchmark.detectors.seen import refuse_seen
 from patchbench.benchmark.detectors.weights import Card, save_weights, untrained
 from patchbench.benchmark.detectors.yolov2 import YOLOv2
 from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.methods import evaluation
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Patches, Victim
-from patchbench.benchmark.methods.evaluation import (
-    Evaluation,
-    evaluate,
-    evaluation_key,
-    in_own_pixels,
-)
+from patchbench.benchmark.methods.evaluation import Evaluation
 from patchbench.benchmark.plugins.adapters import make_attack, make_defense, make_detector
 from patchbench.benchmark.plugins.probing import Probe
 from patchbench.benchmark.run.job import Job
@@ -174,7 +170,7 @@ def _model_labelled(detector: Detector | None, context: Context, images: Dataset
     context = replace(context, store=replace(context.store, read_only=False), frames=Frames())
     detections, samples = _stored(detector, images, (), context).detections, []
     for sample, found in zip(images.samples, detections, strict=True):
-        sure = in_own_pixels(found.sure(target, scoring.threshold), sample, scoring)
+        sure = evaluation.in_own_pixels(found.sure(target, scoring.threshold), sample, scoring)
         truth = Truth.of(Annotation(target, box) for box, _, _ in sure.rows())
         samples.append(replace(sample, truth=truth))
     return replace(images, format="model-labelled", samples=samples)
@@ -186,7 +182,9 @@ def _stored(
     """Stored, so that all of a defense's cells share its clean detections."""
 
     def make(folder: Path) -> None:
-        evaluate(detector, dataset, patches, context, draw=draw).save(folder / "detections.json")
+        evaluation.evaluate(detector, dataset, patches, context, draw=draw).save(
+            folder / "detections.json"
+        )
 
-    key = evaluation_key(detector, dataset, patches, context, draw)
+    key = evaluation.evaluation_key(detector, dataset, patches, context, draw)
     return Evaluation.load(context.store.fetch("detections", key, make) / "detections.json")

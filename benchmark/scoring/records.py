@@ -51,13 +51,6 @@ class Failure(NamedTuple):
         )
 
 
-class StoredCell(NamedTuple):
-    """`name` is its folder's, among the store's cells."""
-
-    name: str
-    cached: bool
-
-
 class Outcome(BaseModel):
     """What every cell reports, whether or not it ran. AP is in percent."""
 

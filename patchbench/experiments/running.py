@@ -14,14 +14,7 @@ from patchbench.benchmark.run.grid import CellResult, run_grid
 from patchbench.benchmark.run.job import Cell, Job, Seeds
 from patchbench.benchmark.scoring.records import Outcome, Record, read_record, record_files
 from patchbench.defenses import DEFENSES
-from patchbench.leaderboard.comparison import (
-    by_defense,
-    flags_among,
-    interval,
-    lowest,
-    published_beside,
-    subject,
-)
+from patchbench.leaderboard import comparison
 
 _BULKY = {"resampled", "clean_resampled", "person_scores"}
 
@@ -63,14 +56,18 @@ class Report:
             raise UserError("\n".join(self.problems))
 
     def lowest_known(self, outcome: Outcome) -> Record | None:
-        return lowest(self.known[subject(outcome)]) if isinstance(outcome, Record) else None
+        return (
+            comparison.lowest(self.known[comparison.subject(outcome)])
+            if isinstance(outcome, Record)
+            else None
+        )
 
     def rows(self) -> list[dict[str, Any]]:
         """One for each cell and split."""
         return [
             outcome.model_dump(mode="json", exclude=_BULKY)
             | {
-                "ap_interval": interval(runs) if runs else None,
+                "ap_interval": comparison.interval(runs) if runs else None,
                 "lowest_known_ap": best.ap if best else None,
                 "lowest_known_attack": best.attack if best else None,
                 "cached": result.cached,
@@ -90,7 +87,7 @@ def run_cells(job: Job, cells: Sequence[Cell], out: Path) -> Report:
         for file in set(record_files(board)) - own.keys():
             with suppress(UserError):  # `leaderboard` reports it. It is no fault of this run.
                 own[file] = read_record(file)
-    known = by_defense([*own.values(), *published_beside(own.values())])
+    known = comparison.by_defense([*own.values(), *comparison.published_beside(own.values())])
     for record in (record for result in results for record in result.records):
-        record.flags = flags_among(record, known[subject(record)])
+        record.flags = comparison.flags_among(record, known[comparison.subject(record)])
     return Report(results, known)

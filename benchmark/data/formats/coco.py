@@ -23,13 +23,7 @@ from patchbench.benchmark.core.limits import DATASET_BYTES, read_text
 from patchbench.benchmark.data.boxes import Detections
 from patchbench.benchmark.data.dataset import Annotation, Box, Dataset, Sample, Truth
 from patchbench.benchmark.data.files import ImageFile
-from patchbench.benchmark.data.formats import foreign
-from patchbench.benchmark.data.formats.layout import (
-    KEYPOINTS,
-    LABEL_FOLDERS,
-    SPLIT_NAME,
-    all_relocated,
-)
+from patchbench.benchmark.data.formats import foreign, layout
 from patchbench.benchmark.data.formats.numbering import class_numbers
 
 T = TypeVar("T")
@@ -97,7 +91,7 @@ def read_coco(path: Path) -> Dataset:
             owned.append(Annotation(label, _corners(row.bbox), bool(row.ignore), bool(row.iscrowd)))
         else:
             problems.append(f"{place}: dropped the box {row.bbox or []}: it has no area.")
-    files = all_relocated((i.file_name for i in content.images), _image_folders(path), path)
+    files = layout.all_relocated((i.file_name for i in content.images), _image_folders(path), path)
     samples = []
     for image, rows in zip(content.images, objects.values(), strict=True):
         found = files[image.file_name]
@@ -136,10 +130,10 @@ def _corners(bbox: _Bbox) -> Box:
 
 def _image_folders(path: Path) -> list[Path]:
     """Where `annotations/instances_val2017.json` or `val.json` may have its images, best first."""
-    split, here = path.stem.removeprefix("instances_").removeprefix(KEYPOINTS), path.parent
-    bases = [here, here.parent] if here.name.lower() in LABEL_FOLDERS else [here]
+    split, here = path.stem.removeprefix("instances_").removeprefix(layout.KEYPOINTS), path.parent
+    bases = [here, here.parent] if here.name.lower() in layout.LABEL_FOLDERS else [here]
     # So too for `stuff_val2017.json`, or `val_small.json`.
-    splits = [split, *filter(SPLIT_NAME.fullmatch, re.split(r"[-_. ]", split))]
+    splits = [split, *filter(layout.SPLIT_NAME.fullmatch, re.split(r"[-_. ]", split))]
     named = (name for each in splits for name in (each, f"images/{each}", f"{each}/images"))
     inner = dict.fromkeys(["", *named, "images", "data", "JPEGImages"])
     return [folder for name in inner for base in bases if (folder := base / name).is_dir()]

@@ -72,6 +72,8 @@ def test_pruning_spares_what_is_recent_in_use_or_not_the_stores(tmp_path):
     os.utime(old, (0, 0))
     (mine := tmp_path / "photos" / ("a" * 20)).mkdir(parents=True)
     assert [artifact.folder for artifact in prune(tmp_path, 30)] == [old]
-    store.fetch("kind", {"n": 2}, lambda draft: (whole(draft), prune(tmp_path, 0)))
-    assert [artifact.folder for artifact in inventory(tmp_path)] == [store.path("kind", {"n": 2})]
+    with store.in_use():
+        store.fetch("kind", {"n": 2}, lambda draft: (whole(draft), prune(tmp_path, 0)))
+    assert len(inventory(tmp_path)) == len(prune(tmp_path, 0)) == 2
+    assert not list((tmp_path / "kind").iterdir())
     assert mine.exists()
