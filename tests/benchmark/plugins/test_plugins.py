@@ -1,5 +1,7 @@
 import json
 import os
+import pickle
+import shutil
 import subprocess
 import sys
 
@@ -8,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import patchbench as api
+from patchbench.benchmark.config.registry import PluginFile
 from patchbench.benchmark.config.specs import Spec
+from patchbench.benchmark.plugins.importing import load, mirrored
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.usefixtures("cheap")
@@ -222,3 +226,17 @@ def test_the_api_works_beside_a_users_own_attacks_and_defenses(tmp_path):
         check=True,
     )
     assert list(map(float, done.stdout.splitlines()[-2].split()[-2:])) == [0, 0]
+
+
+def test_a_node_that_lacks_a_plugin_runs_its_copy(tmp_path):
+    (folder := tmp_path / "mine").mkdir()
+    (folder / "level.txt").write_text("3")
+    (folder / "helper.py").write_text(
+        "import pathlib\nLEVEL = pathlib.Path(__file__).with_name('level.txt').read_text()"
+    )
+    (folder / "mine.py").write_text("from helper import LEVEL")
+    here = load(file := PluginFile(folder / "mine.py", tmp_path))
+    sent = pickle.loads(pickle.dumps(mirrored(file, tmp_path / "store")))
+    shutil.rmtree(folder)
+    there = load(sent)
+    assert (there.module.LEVEL, there.observation.contents) == ("3", here.observation.contents)
