@@ -22,7 +22,7 @@ from patchbench.benchmark.threat.placement import PATCH_CLASS
 
 _SHOWN = 6
 _TILE = 96
-_SIDE = 384
+_SIDE = 300
 
 
 def draw_loss_curve(history: History) -> Figure:
