@@ -124,16 +124,17 @@ class Detector(Model, ABC):
     def speed_up(self, dtype: torch.dtype) -> None:
         """Rewrite a frozen copy's own layers in place."""
 
-    def wrapped(self) -> "Detector | None":
-        """The detector that this one holds and defends, if there is one."""
-        parts = (part for part in self.modules() if part is not self)
-        return next((part for part in parts if isinstance(part, Detector)), None)
+    def members(self) -> list["Detector"]:
+        """The detectors that this one holds and defends, less any that those hold in turn."""
+        held = [part for part in self.modules() if isinstance(part, Detector) and part is not self]
+        return [part for part in held if not any(part in other.members() for other in held)]
 
 
 class Differentiable(Detector):
     """A detector that gradient attacks can work on.
 
-    With `has_surrogate`, attacks trust its gradient and do not look for a better one.
+    `has_surrogate` says that its gradient is a stand-in for one that does not exist. Attacks race a
+    plugin's against BPDA, as they do any other.
     """
 
     has_surrogate: bool = False

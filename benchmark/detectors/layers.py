@@ -11,12 +11,22 @@ def fold_convolutions(network: nn.Module, dtype: torch.dtype) -> None:
     """Fold each batch norm into its convolution, and store weights as the kernels want them."""
     for parent in list(network.modules()):
         for (name, layer), (norm_name, norm) in pairwise(list(parent.named_children())):
-            if isinstance(layer, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+            hooked = is_hooked(layer) or is_hooked(norm)
+            if isinstance(layer, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d) and not hooked:
                 setattr(parent, name, fuse_conv_bn_eval(layer, norm))
                 setattr(parent, norm_name, nn.Identity())
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d):
             layer.to(dtype, memory_format=torch.channels_last).requires_grad_(False)  # type: ignore[call-overload]
+
+
+def is_hooked(layer: nn.Module) -> bool:
+    """Whether a plugin has made it compute more than its class does."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+
+
+def layout(network: nn.Module) -> list[tuple[type, bool]]:
+    return [(type(layer), is_hooked(layer)) for layer in network.modules()]
 
 
 def receptive_field(layers: nn.Module) -> tuple[int, int, int]:

@@ -71,8 +71,8 @@ class Preprocessed(Differentiable):
     def candidates(self, images: Tensor) -> Candidates:
         return differentiable(self.inner).candidates(self.view(images))
 
-    def wrapped(self) -> Detector:
-        return self.inner
+    def members(self) -> list[Detector]:
+        return [self.inner]
 
     def split(self) -> Split | None:
         split = differentiable(self.inner).split()

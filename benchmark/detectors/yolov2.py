@@ -11,7 +11,7 @@ from patchbench.benchmark.data.dataset import Truth
 from patchbench.benchmark.detectors.anchors import Grid, grow_head, new_head
 from patchbench.benchmark.detectors.base import Split, Trainable
 from patchbench.benchmark.detectors.candidates import Candidates
-from patchbench.benchmark.detectors.layers import fold_convolutions, receptive_field
+from patchbench.benchmark.detectors.layers import fold_convolutions, layout, receptive_field
 from patchbench.benchmark.detectors.networks import Body
 from patchbench.benchmark.detectors.yolo_loss import yolo_loss
 
@@ -28,6 +28,7 @@ class YOLOv2(Trainable):
         self.passthrough, self.fuse = body.passthrough, body.fuse
         self.head = new_head(body.width, len(body.anchors), len(classes))
         self.grid = Grid(body.anchors, body.stride)
+        self._as_made = layout(self)
 
     def forward(self, images: Tensor) -> Tensor:
         """The raw map: for each anchor, four box offsets, objectness, and the class logits."""
@@ -36,11 +37,16 @@ class YOLOv2(Trainable):
     def candidates(self, images: Tensor) -> Candidates:
         return self._candidates_from(self.early(images))
 
-    def split(self) -> Split:
+    def split(self) -> Split | None:
+        """A hook or an added layer may see the whole image, so crops would change its result."""
+        if layout(self) != self._as_made or {"detect", "candidates"} & vars(self).keys():
+            return None
         return Split(self.early, self._candidates_from, *receptive_field(self.early))
 
     def speed_up(self, dtype: torch.dtype) -> None:
+        as_made = layout(self) == self._as_made
         fold_convolutions(self, dtype)
+        self._as_made = layout(self) if as_made else []
 
     def loss(self, images: Tensor, truths: Sequence[Truth]) -> Tensor:
         return yolo_loss(self(images), self.grid, truths, self.classes)

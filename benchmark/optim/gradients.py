@@ -6,13 +6,12 @@ pixels, and the defense's own is kept only if it lowers the loss about as much.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from patchbench.benchmark.config.settings import Scoring
 from patchbench.benchmark.core.errors import UnsupportedError
@@ -20,9 +19,11 @@ from patchbench.benchmark.detectors.base import Detector, Differentiable, differ
 from patchbench.benchmark.detectors.preprocessed import Preprocessed, Transform, straight_through
 from patchbench.benchmark.detectors.randomness import DRAWS, is_random, seeded
 from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.devices.portability import is_ours
 from patchbench.benchmark.optim.losses import Targets, per_person_loss
+from patchbench.benchmark.optim.views import ThroughViews
+from patchbench.benchmark.threat.probe_scenes import probe_scenes
 
-_ENTRANCES = "detect", "candidates"
 _STEP = 16 / 255
 _NEARLY_AS_GOOD = 0.7
 _SAME_ORDER = 30  # A gradient that is scaled further than this is lost beside the other losses.
@@ -46,14 +47,9 @@ class Probe:
             return per_person_loss(detector.candidates(images), self.targets)
 
     def gradient(self, detector: Differentiable) -> Tensor | None:
-        """None if it is missing, zero or not finite."""
+        """None if it is zero or not finite."""
         images = self.images.clone().requires_grad_()
-        try:
-            (gradient,) = torch.autograd.grad(self.loss(detector, images.clone()), images)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:  # How torch refuses NumPy on, or a gradient of, what is detached.
-            return None
+        (gradient,) = torch.autograd.grad(self.loss(detector, images.clone()), images)
         gradient = gradient * self.covered
         return gradient if 0 < gradient.norm() < torch.inf else None
 
@@ -75,11 +71,13 @@ class Attackable(NamedTuple):
 def attackable(detector: Detector, compute: Compute, make_probe: Callable[[], Probe]) -> Attackable:
     """A frozen copy with the same output, and the most useful gradient that can be found."""
     frozen = detector.frozen(compute)
-    if not (detector.identity or detector.wrapped()):  # A bare network has nothing to hide.
+    if not (detector.identity or detector.members()):  # A bare network has nothing to hide.
         return Attackable(differentiable(frozen))
     probe = make_probe()
     with compute.autocast():
-        draws = DRAWS if is_random(frozen, probe.images[:1], probe.scoring) else 1
+        # It may be random only on noise, or only on what it takes for a real patch.
+        tried = probe.images[:1], probe_scenes(probe.scoring.image_size)[:1].to(compute.device)
+        draws = DRAWS if any(is_random(frozen, image, probe.scoring) for image in tried) else 1
         return Attackable(*_with_gradient(frozen, probe), draws)
 
 
@@ -88,62 +86,61 @@ def _with_gradient(frozen: Detector, probe: Probe) -> tuple[Differentiable, bool
 
     `frozen` is a private copy, and may be changed.
     """
-    inner = frozen.wrapped()
-    if inner is None:
-        if not isinstance(frozen, Differentiable) or probe.gradient(frozen) is None:
-            raise NoGradientError("No gradient reaches the images through `candidates`.")
-        return frozen, False
-    through, bridged = _with_gradient(inner, probe)
-    if through is not inner:
-        path = next(name for name, part in frozen.named_modules() if part is inner)
-        frozen.set_submodule(path, through)
-    if isinstance(frozen, Differentiable) and frozen.has_surrogate:
-        return frozen, True
-    bypass = _bypass(frozen, through, probe.scoring)
-    if isinstance(frozen, Differentiable) and _wins(frozen, bypass, probe):
-        return frozen, bridged
+    target = frozen.classes[probe.targets.index]
+    members, bridged = [], False
+    for inner in frozen.members():
+        if target in inner.classes:  # Any other serves the defense, as a finder of patches may.
+            aimed = replace(
+                probe, targets=Targets(probe.targets.boxes, inner.classes.index(target))
+            )
+            through, took_bpda = _with_gradient(inner, aimed)
+            members.append(through)
+            bridged |= took_bpda
+            for path, part in list(frozen.named_modules(remove_duplicate=False)):
+                if part is inner:
+                    frozen.set_submodule(path, through)
+    own = frozen if isinstance(frozen, Differentiable) else None
+    # A built-in's surrogate has been tested once and for all.
+    if own and own.has_surrogate and is_ours(own) and is_ours(getattr(own, "transform", own)):
+        return own, True
+    bypass = _bypass(frozen, members, target, probe)
+    if own and _wins(own, bypass, probe):
+        return own, bridged or own.has_surrogate
+    if bypass is None:
+        raise NoGradientError("No gradient reaches the images through `candidates`.")
     return bypass, True
 
 
-def _wins(own: Differentiable, bypass: Differentiable, probe: Probe) -> bool:
-    offered, surrogate = probe.gradient(own), probe.gradient(bypass)
+def _wins(own: Differentiable, bypass: Differentiable | None, probe: Probe) -> bool:
+    try:
+        offered = probe.gradient(own)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # How torch refuses NumPy on, or a gradient of, what is detached.
+        return False
+    surrogate = probe.gradient(bypass) if bypass and offered is not None else None
     if offered is None or surrogate is None:
         return offered is not None
     if not 1 / _SAME_ORDER < offered.norm() / surrogate.norm() < _SAME_ORDER:
         return False
-    return probe.gain(bypass, offered) >= _NEARLY_AS_GOOD * probe.gain(bypass, surrogate)
+    return probe.gain(own, offered) >= _NEARLY_AS_GOOD * probe.gain(own, surrogate)
 
 
-def _bypass(defended: Detector, inner: Differentiable, scoring: Scoring) -> Preprocessed:
+def _bypass(
+    defended: Detector, members: list[Differentiable], target: str, probe: Probe
+) -> Differentiable | None:
+    """None if it holds no detector, or shows one something that cannot be placed in the image."""
+    if not members:
+        return None
     if isinstance(defended, Preprocessed):
-        return Preprocessed(inner, partial(_bpda, defended.view), defended.name, defended.locality)
-    view = partial(_inner_input, defended, inner, scoring)
-    return Preprocessed(inner, partial(_bpda, view), type(defended).__name__)
+        bpda = partial(_bpda, defended.view)
+        return Preprocessed(members[0], bpda, defended.name, defended.locality)
+    views = ThroughViews(defended, members, target, probe.scoring)
+    with seeded("probe"):
+        return views if views.is_placed(probe.images[:1]) else None
 
 
 def _bpda(view: Transform, images: Tensor) -> Tensor:
     with torch.no_grad():
         seen = view(images.detach())
     return straight_through(seen, images)
-
-
-def _inner_input(defended: Detector, inner: Detector, scoring: Scoring, images: Tensor) -> Tensor:
-    """What a wrapper of any kind shows its inner detector. Of several views, one at random."""
-    views: list[Tensor] = []
-
-    def recording(method: Callable[..., Any], images: Tensor, *more: Any, **named: Any) -> Any:
-        views.extend(images.detach().split(1))
-        return method(images, *more, **named)
-
-    seen = []
-    vars(inner).update({name: partial(recording, getattr(inner, name)) for name in _ENTRANCES})
-    try:
-        for image in images.split(1):
-            views.clear()
-            defended.detect(image.clone(), scoring)
-            view = views[int(torch.randint(len(views), ()))] if views else image
-            seen.append(interpolate(view.float(), image.shape[2:], mode="bilinear"))
-    finally:
-        for name in _ENTRANCES:
-            del vars(inner)[name]
-    return torch.cat(seen).clamp(0, 1)

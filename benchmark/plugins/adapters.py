@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch.nn import ModuleList
+
 from patchbench.benchmark.config.registry import Registry, option_content
 from patchbench.benchmark.config.settings import class_name
 from patchbench.benchmark.config.specs import Spec
@@ -123,7 +125,11 @@ def _checked(detector: object, name: str) -> Detector:
     if not isinstance(detector, Detector):
         raise UserError(f"{name} must give a patchbench.Detector, not {type(detector).__name__}.")
     checked = copy.copy(detector)
-    classes = getattr(checked, "classes", None) or getattr(checked.wrapped(), "classes", None)
+    for attribute, held in list(vars(checked).items()):  # torch does not look inside a list.
+        if isinstance(held, list | tuple) and held and all(isinstance(m, Detector) for m in held):
+            setattr(checked, attribute, ModuleList(held))
+    named = (getattr(each, "classes", None) for each in (checked, *checked.members()))
+    classes = next(filter(None, named), None)
     if not classes or isinstance(classes, str):
         raise UserError(f'{name}: set the detector\'s `classes` to names, such as ("person",).')
     checked.classes = tuple(map(class_name, classes))

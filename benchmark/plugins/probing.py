@@ -2,26 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from patchbench.benchmark import SHIPPED
-from patchbench.benchmark.config.settings import Scoring, Threat
-from patchbench.benchmark.core.hashing import stream
-from patchbench.benchmark.data.frames import Frames, stack
-from patchbench.benchmark.data.scenes import drawn_scenes
+from patchbench.benchmark.config.settings import Scoring
 from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.detectors.randomness import is_random, seeded
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.evaluation import check_detections
-from patchbench.benchmark.threat.pasting import Paster
-from patchbench.benchmark.threat.patches import load_patch
-from patchbench.benchmark.threat.placement import draw_footprint
+from patchbench.benchmark.threat.probe_scenes import probe_scenes
 
-_PATCH = SHIPPED / "inria-patch" / "m0-run0-snapshot4.png"
 _FLOOR, _BEST = 1e-3, 8
 _ROUNDING = 1e-4  # Scores may differ by this much, and be the same.
 _DECIMALS = 2  # As many as devices agree on.
@@ -39,7 +30,9 @@ class Probe:
 
     def answers(self, detector: Detector, noisy_neighbour: bool = False) -> np.ndarray:
         """The best scores of a neighbour, of a patched image after it, and of that beside it."""
-        patched, clean, noisy = _scenes(self.scoring.image_size).to(self.compute.device).split(1)
+        patched, clean, noisy = (
+            probe_scenes(self.scoring.image_size).to(self.compute.device).split(1)
+        )
         neighbour = noisy if noisy_neighbour else clean
         exact, scores = self.compute.exact, []
         frozen = detector.frozen(exact)
@@ -52,7 +45,7 @@ class Probe:
 
     def outputs(self, detector: Detector, answers: np.ndarray) -> list[list[float]] | None:
         """What a fingerprint can rest on, which a random detector's answers are not."""
-        image, exact = _scenes(self.scoring.image_size)[:1], self.compute.exact
+        image, exact = probe_scenes(self.scoring.image_size)[:1], self.compute.exact
         with exact.autocast():
             random = is_random(detector.frozen(exact), image.to(exact.device), self.scoring)
         return None if random else answers.round(_DECIMALS).tolist()
@@ -81,14 +74,3 @@ class Probe:
 def inconsistency(detector: Detector) -> str:
     """What the probe found wrong with any plugin within it."""
     return next(filter(None, (getattr(m, "inconsistency", "") for m in detector.modules())), "")
-
-
-@cache
-def _scenes(size: int) -> Tensor:
-    """Of one shape: a scene with a real patch, a clean one, and a dark one full of noise."""
-    first, *others = Frames().load_all(drawn_scenes("probe", 3).samples, size)
-    footprint = draw_footprint(first, Threat(), stream("probe"))
-    patched = Paster(Threat()).patched(first, load_patch(_PATCH), footprint)
-    images = stack([patched, *others], torch.device("cpu"))
-    images[2] = 0.4 * (images[2] + torch.from_numpy(stream("probe").random(images[2].shape)))
-    return images

@@ -68,9 +68,9 @@ class CellRun:
         cached = bench.job.store.holds("cells", key)
         return StoredCell(bench.job.store.fetch("cells", key, self._write).name, cached)
 
-    @property
+    @cached_property
     def _draws(self) -> int:
-        return self._bench.draws_and_latency(self._cell.defense)[0]
+        return self._bench.draws(self._cell.defense, self._made)
 
     def _write(self, folder: Path) -> None:
         """The cell's records and pictures."""
@@ -166,7 +166,7 @@ class CellRun:
             decoy_rate=mistaken_share(first.truths, first.detections, PATCH_CLASS, target, scoring)
             if made.position == "background"
             else None,
-            latency_ms=1000 * bench.draws_and_latency(self._cell.defense)[1],
+            latency_ms=1000 * bench.latency(self._cell.defense),
             person_scores=scores.round(4).tolist() if split == "I1" else [],
             ap_draws=aps if self._draws > 1 else [],
             clean_resampled=self._resampled(clean) if split == "I1" else [],

@@ -37,7 +37,7 @@ class Workbench:
     def __init__(self, job: Job) -> None:
         self.job, self.suite, self.compute = job, job.suite, Compute.choose(job.device)
         self._last_built: dict[Spec, Detector] = {}
-        self._measured: dict[Spec, tuple[int, float]] = {}
+        self._latencies: dict[Spec, float] = {}
         self.defense = cache(partial(make_defense, job.defenses))
         self.attacker = cache(partial(make_attack, job.attacks))
 
@@ -93,15 +93,26 @@ class Workbench:
             self._last_built = {defense: built}
         return self._last_built[defense]
 
-    def draws_and_latency(self, defense: Spec) -> tuple[int, float]:
-        """How many draws a score of it needs, and the seconds that it takes for an image."""
-        if defense not in self._measured:
-            defended, image = self.defended(defense), self.first_image()
-            exact, scoring = self.compute.exact, self.suite.scoring
-            random = is_random(defended.frozen(exact), image, scoring)
-            (seconds,) = detection_seconds([defended], image, scoring, exact, _LATENCY_REPEATS)
-            self._measured[defense] = DRAWS if random else 1, seconds
-        return self._measured[defense]
+    def draws(self, defense: Spec, worn: Patches) -> int:
+        """How many draws its scores need. It may be random only when it sees a patch."""
+        exact, scoring = self.compute.exact, self.suite.scoring
+        frozen, context = (
+            self.defended(defense).frozen(exact),
+            replace(self.testing, position=worn.position),
+        )
+        shown = self.splits.i0.showing(self.suite.threat.target).samples[:1]
+        for patches in ([], worn.pixels) if worn.pixels else ([],):
+            image = stack(evaluation.attacked_frames(shown, patches, context), exact.device)
+            if is_random(frozen, image, scoring):
+                return DRAWS
+        return 1
+
+    def latency(self, defense: Spec) -> float:
+        """The seconds that it takes for an image."""
+        if defense not in self._latencies:
+            how = self.first_image(), self.suite.scoring, self.compute.exact, _LATENCY_REPEATS
+            (self._latencies[defense],) = detection_seconds([self.defended(defense)], *how)
+        return self._latencies[defense]
 
     def attack(self, defended: Detector, attack: Spec) -> Patches:
         made = self.attacker(attack).fit(Victim(self.detector, defended), self.attacking)

@@ -153,7 +153,8 @@ def test_fetch(time_command, tmp_path, data_root):
     zipped = shutil.make_archive(tmp_path / "PennFudanPed", "zip", data_root, "PennFudanPed")
     program = (
         f"import sys; sys.path.insert(0, {str(ROOT)!r}); import cli;"
-        "(archive,) = cli.DOWNLOADS['pennfudan'].archives;"
+        "from patchbench.benchmark.config.catalogue import DOWNLOADS;"
+        "(archive,) = DOWNLOADS['pennfudan'].archives;"
         f"vars(archive)['checksum'] = 'sha256:{pooch.file_hash(zipped)}'; cli.main()"
     )
     with serving(tmp_path) as address:

@@ -104,9 +104,13 @@ def test_training(side_by_side, report, m0, photographs, tmp_path, size):
     )
 
 
+@pytest.mark.parametrize("precision", ["fastest", "float32"])
 @pytest.mark.parametrize("rival", ["the dense one", "public operators"])
-def test_the_sparse_backward_pass(side_by_side, report, m0, make_context, photographs, rival):
+def test_the_sparse_backward_pass(
+    side_by_side, report, m0, make_context, photographs, rival, precision
+):
     context = make_context(photographs.pick(32, "speed"), fitting={"batch": 4})
+    compute = context.compute.exact if precision == "float32" else context.compute
     lacking = (
         mock.patch.object(SparseBackward, "following", return_value=nullcontext())
         if rival == "the dense one"
@@ -114,7 +118,7 @@ def test_the_sparse_backward_pass(side_by_side, report, m0, make_context, photog
     )
 
     def steps():
-        given = context.i0, context.suite, context.compute, context.frames, (0, 0)
+        given = context.i0, context.suite, compute, context.frames, (0, 0)
         fitter = PatchFitter(m0, OBJECTIVES["obj"], *given)
         return lambda: [fitter.step(number) for number in range(40)]
 
@@ -126,7 +130,7 @@ def test_the_sparse_backward_pass(side_by_side, report, m0, make_context, photog
 
     our_time, their_time = side_by_side(ours, their_turn, rounds=5)
     report(
-        "A step with the sparse backward pass",
+        f"A step with the sparse backward pass, {compute}",
         f"{25 * our_time:.0f} ms",
         f"{rival}, {25 * their_time:.0f} ms",
         f"{our_time / their_time:.2f}x",
