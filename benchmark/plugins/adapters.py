@@ -37,6 +37,7 @@ from patchbench.benchmark.optim.losses import Objective
 from patchbench.benchmark.plugins.forms import instantiate
 from patchbench.benchmark.plugins.importing import load
 from patchbench.benchmark.plugins.late_reads import changed_late_reads
+from patchbench.benchmark.plugins.observation import read_for_callers
 from patchbench.benchmark.plugins.probing import Probe
 from patchbench.benchmark.plugins.store import PluginStore
 from patchbench.benchmark.threat.printability import threat_key
@@ -65,6 +66,7 @@ def make_detector(registry: Registry, spec: Spec, probe: Probe, store: Store) ->
 
 
 def _built_in(registry: Registry, spec: Spec) -> Any:
+    read_for_callers([spec.plugin[0] if spec.plugin else "", *dict(spec.options).values()])
     if spec.name not in registry.built_in:
         return None
     return instantiate(registry.resolve(spec), spec, registry.kind)[0]

@@ -1,6 +1,8 @@
 """Files that a plugin reads only for some images, after its fingerprint has been taken."""
 
 import json
+import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +19,7 @@ def changed_late_reads(seen: Observation, home: Path, key: object, store: Store)
     From here on, each new one joins the store's ledger. One in the plugin's folder, `home`, is
     known by its place there, since a copy of the plugin has its own.
     """
-    prefix = f"{home}/"
+    prefix, began = f"{home}{os.sep}", time.time()
 
     def current(name: str, at_home: bool) -> str | None:
         return content_digest(prefix * at_home + name)
@@ -38,7 +40,8 @@ def changed_late_reads(seen: Observation, home: Path, key: object, store: Store)
         with suppress(OSError):  # A store that cannot be written gains no figures either.
             if file not in seen.reads:
                 entry.unlink(missing_ok=True)
-            elif not entry.exists():
+            # One that is newer than this run is scratch, which a program of the plugin's wrote.
+            elif not entry.exists() and not (seen.reads[file] and os.stat(file).st_ctime > began):
                 write_atomically(entry, json.dumps([*place, seen.reads[file]]).encode())
 
     if not store.read_only:

@@ -5,9 +5,11 @@ import os
 import pkgutil
 import sys
 import sysconfig
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, wraps
+from itertools import product
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
@@ -81,6 +83,14 @@ class Observation:
         for module, reader in _NATIVE_READERS.items():
             if hasattr(sys.modules.get(module), reader):
                 _announce_reads(module, reader)
+
+
+def read_for_callers(files: Iterable[str]) -> None:
+    """Tell any plugin that has called us of the files that we read for it."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = {frame.f_globals.get(OBSERVER) for frame in frames}
+    for observation, file in product(filter(None, callers), filter(os.path.isfile, files)):
+        observation.opened(file, to_write=False)
 
 
 def content_digest(file: str) -> str | None:

@@ -44,6 +44,10 @@ class PluginStore(Store):
 
         def observed(draft: Path) -> None:
             made.append(make(draft))
+            for name in seen.reads.keys() - before:
+                scratch = seen.reads[name] and name != _TRAINING_DATA and not Path(name).exists()
+                if scratch or Path(name).absolute().is_relative_to(draft.absolute()):
+                    del seen.reads[name]
             inputs = {name: found for name, found in seen.reads.items() if name not in before}
             write_atomically(draft / INPUTS_FILE, json.dumps(inputs).encode())
 

@@ -30,6 +30,7 @@ READERS = {
     "a joined path": "GAIN = np.load(HERE / 'weights' / 'gain.npy')",
     "an f-string, when called": "def read(): return np.load(f'{HERE}/weights/{\"gain\"}.npy')",
     "compiled code": "import safetensors.torch as s\ns.load_file(HERE/'weights/gain.safetensors')",
+    "our own API": "import patchbench\npatchbench.load('path/other.py', cache='cache')",
     "a module on the path": "def read(): import gains",
     "a module that imports another": "import importlib\nimportlib.import_module('outer')",
 }
@@ -48,6 +49,7 @@ def run(defense, attack="clean", **options):
 
 def save_gain(gain, folder="."):
     write({"path/gains.py": f"GAIN = {gain}", "path/outer.py": "import gains"})
+    write({"path/other.py": f"def f(x): return x * {gain}"})
     (weights := Path(folder, "weights")).mkdir(parents=True, exist_ok=True)
     np.save(weights / "gain.npy", np.float32(gain))
     save_file({"gain": torch.tensor(gain)}, weights / "gain.safetensors")
@@ -87,6 +89,26 @@ def test_a_file_that_is_read_only_for_some_images_counts_too():
     assert [(row["cached"], row["ap"] > 0) for row in rows] == [
         (False, True), (True, True), (False, False), (True, False),
     ]  # fmt: skip
+
+
+def test_scratch_files_are_not_taken_for_inputs():
+    source = """
+        import pathlib, patchbench, tempfile, torch
+        def through_a_file(images, folder=None):
+            with tempfile.TemporaryDirectory() as scratch:
+                file = pathlib.Path(folder or scratch, "images.pt")
+                torch.save(images, file)  # In compiled code, so only the reading is seen.
+                return torch.load(file)
+        class Mine:
+            def build(self, detector, context):
+                def make(folder):
+                    through_a_file(through_a_file(torch.ones(1)), folder)
+                context.store.fetch("mine", {}, make)
+                return patchbench.Preprocessed(detector, through_a_file, "mine")
+    """
+    write({"mine.py": source})
+    assert [run("mine.py")[0]["cached"] for _ in range(2)] == [False, True]
+    assert len(list(Path("cache/mine").glob("*/"))) == 1
 
 
 def test_one_source_with_other_weights_or_helpers_gets_another_row(patchbench):
