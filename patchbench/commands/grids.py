@@ -67,7 +67,7 @@ def verify(defense: tuple[str, ...], out: Path, as_json: bool, **chosen: Any) ->
     report, table = verification.verify(job, defenses, out)
     if as_json:
         options.echo_json(report.rows())
-    click.echo(f"{table.text()}\n\n`patchbench leaderboard {out}` ranks these with your own runs.")
+    click.echo(f"{table.text()}\n\n`patchbench leaderboard {out}` shows these with your own runs.")
     report.raise_problems()
 
 
