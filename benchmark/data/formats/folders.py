@@ -145,6 +145,4 @@ def _foreign(layout: Layout) -> UserError | None:
     )
     folders = groupby(files, key=lambda path: path.parent)
     sniffed = (path for _, paths in folders for path in islice(paths, _SNIFFED))
-    return next(
-        (foreign.unreadable(path, "") for path in sniffed if foreign.is_foreign(path)), None
-    )
+    return next(filter(None, map(foreign.refusal, sniffed)), None)

@@ -37,8 +37,9 @@ def format_of(path: Path) -> str | None:
     return None
 
 
-def is_foreign(path: Path) -> bool:
-    return format_of(path) not in {None, YOLO_TEXT}
+def refusal(path: Path) -> UserError | None:
+    """The error for labels in a format that is known, but not read."""
+    return None if format_of(path) in {None, YOLO_TEXT} else unreadable(path, "")
 
 
 def unreadable(path: Path, reason: str, formats: str = LABEL_FORMATS) -> UserError:

@@ -60,8 +60,8 @@ def _layout(written: Path) -> Layout:
         places = Description.read(path).locate(path, split) or [path.parent]
         return layout_of(path, (image for place in places for image in _images(place)))
     if suffix == ".txt":
-        if foreign.is_foreign(path):
-            raise foreign.unreadable(path, "")
+        if refusal := foreign.refusal(path):
+            raise refusal
         return layout_of(path, _images(path))
     if suffix in {*IMAGE_SUFFIXES, ".xml", ".zip", ".tar", ".gz"}:
         raise foreign.unreadable(

@@ -112,9 +112,7 @@ def _rows(path: Path) -> Iterator[tuple[int, float, list[float]]]:
             try:
                 number, x, y, width, height, *more = map(float, fields)
             except ValueError:
-                if foreign.is_foreign(path):
-                    raise foreign.unreadable(path, "") from None
-                raise UserError(
+                raise foreign.refusal(path) or UserError(
                     f"{path}, line {line}: expected a class number, x, y, width and height, as in "
                     f"0 0.5 0.5 0.2 0.6. {foreign.LABEL_FORMATS}"
                 ) from None
