@@ -1,15 +1,11 @@
 """The command that ranks results."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from patchbench.benchmark.core.errors import UserError
 from patchbench.commands import options
-
-if TYPE_CHECKING:
-    pass
 
 _FORMATS = {".md": "markdown", ".html": "html", ".csv": "csv", ".tex": "latex"}
 _SUFFIXES = _FORMATS | {".htm": "html"} | dict.fromkeys(("", ".txt", ".markdown"), "markdown")

@@ -1,14 +1,10 @@
 """Commands that show and prune the store."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from patchbench.commands import options
-
-if TYPE_CHECKING:
-    pass
 
 
 @click.group(invoke_without_command=True)

@@ -1,16 +1,13 @@
 """Commands that fetch, check and export datasets."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from patchbench.attacks import ATTACKS
 from patchbench.benchmark.config.catalogue import DOWNLOADS
 from patchbench.commands import options
-
-if TYPE_CHECKING:
-    pass
 
 
 @click.group()

@@ -1,16 +1,13 @@
 """Commands that work with one model, plugin or patch."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.commands import options
 from patchbench.defenses import DEFENSES
-
-if TYPE_CHECKING:
-    pass
 
 
 @click.command()

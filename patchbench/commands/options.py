@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from patchbench.benchmark.config.catalogue import DEFAULT_DATA_ROOT, DEFAULT_STORE
+from patchbench.benchmark.core.limits import STEPS
 
 if TYPE_CHECKING:
     from patchbench.benchmark.run.job import Job
@@ -21,7 +22,7 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
 EXISTING = click.Path(exists=True, path_type=Path)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_STEPS = click.IntRange(1, 10**6)
+_STEPS = click.IntRange(1, STEPS)
 SCALE = click.FloatRange(0, 1, min_open=True)
 MANY = "Repeat it, give a comma list, or `all`."
 
