@@ -4,11 +4,11 @@ READY := .venv/.ready
 CLI := "$(CURDIR)/$(BIN)/python" "$(CURDIR)/cli.py"
 LINKED := build/linked/patchbench
 DEFENSES := all
-BRIEF := --attack whitebox:objective=person --steps 400
+BRIEF := --protocol 1 --attack whitebox:objective=person --steps 400
 FASTEST := darknet:cfg=darknet/yolo-fastest-1.1.cfg,weights=darknet/yolo-fastest-1.1.weights,names=darknet/coco.names
 
 .PHONY: demo test lint bench boards publish publish-paper publish-inria publish-pennfudan
-.PHONY: publish-sweep publish-detectors
+.PHONY: publish-sweep publish-detectors publish-seeds bank
 
 demo: $(READY)
 	$(CLI) run --defense adyolo --attack whitebox
@@ -30,16 +30,27 @@ bench: $(READY)
 	$(BIN)/python -m pytest tests/speed --benchmark-quiet $(ARGS)
 
 # The rest needs PATCHBENCH_DATA, with Yolo-Fastest's files in its darknet/ folder. Each resumes.
-publish: publish-paper publish-inria publish-pennfudan publish-sweep publish-detectors
+publish: publish-paper publish-inria publish-seeds publish-pennfudan publish-sweep publish-detectors
 	$(MAKE) boards
 
 publish-paper: $(READY)
-	$(CLI) reproduce --suite inria --no-photos --out leaderboard/results
+	$(CLI) reproduce --suite inria --no-photos --out leaderboard/reproduction
+	for seed in 3 4; do \
+		$(CLI) run --suite inria --protocol 1 --defense none --attack whitebox \
+			--attack-seed $$seed --out leaderboard/reproduction || exit; \
+	done
 
 publish-inria: DEFENSES := all,control
 publish-pennfudan: export OMP_NUM_THREADS := 1
 publish-inria publish-pennfudan: publish-%: $(READY)
 	$(CLI) run --suite $* --defense $(DEFENSES) --attack standard --out leaderboard/results
+
+publish-seeds: DEFENSES := none,adyolo,m2
+publish-seeds: $(READY)
+	for seed in 1 2; do \
+		$(CLI) run --suite inria --defense $(DEFENSES) --attack adaptive \
+			--attack-seed $$seed --out leaderboard/results || exit; \
+	done
 
 publish-sweep: $(READY)
 	$(CLI) sweep --suite pennfudan --defense none,adyolo $(BRIEF) \
@@ -52,6 +63,10 @@ publish-detectors: $(READY)
 	cd "$$PATCHBENCH_DATA" && $(CLI) run --suite "$(CURDIR)/examples/yolo-fastest.toml" \
 		--detector $(FASTEST) --defense none,adyolo --attack standard \
 		--out "$(CURDIR)/leaderboard/yolo-fastest"
+
+# A new bank is a new version of `adaptive` and `known`.
+bank: $(READY)
+	$(BIN)/python -m patchbench.experiments.bank_building "$$PATCHBENCH_DATA"
 
 boards: $(READY)
 	for board in leaderboard/results leaderboard/yolo-fastest; do \

@@ -2,8 +2,13 @@
 
 from patchbench.benchmark.config.registry import Entry, Registry
 
-# A defense is ranked once it has met all of these.
-REQUIRED = ("noise", "transfer", "whitebox", "adaptive")
+# Under each protocol, a defense is ranked once it has met all of these.
+REQUIRED = {
+    1: ("noise", "transfer", "whitebox", "adaptive"),
+    2: ("noise", "transfer", "whitebox", "known", "adaptive"),
+}
+# In AP: the most that seeds of `adaptive` differ by on a published row, rounded up.
+SPREAD_OVER_SEEDS = 4
 
 ATTACKS = Registry(
     "attack",
@@ -20,6 +25,10 @@ ATTACKS = Registry(
         "whitebox": Entry(
             "patchbench.attacks.thys:Whitebox",
             "The P_obj patch fitted on the defended detector. Option: objective.",
+        ),
+        "known": Entry(
+            "patchbench.attacks.known:Known",
+            "The strongest of our shipped patches for each size of person, with no fitting.",
         ),
         "adaptive": Entry(
             "patchbench.attacks.adaptive:Adaptive",
@@ -42,7 +51,7 @@ ATTACKS = Registry(
         ),
         "patch": Entry(
             "patchbench.attacks.fixed:PatchFile",
-            "Your own patch: patch:path=FILE.png.",
+            "Your own patch: patch:path=FILE.png. Options: far and middle, for those people.",
             in_all=False,
         ),
         "art-patch": Entry(
@@ -57,5 +66,5 @@ ATTACKS = Registry(
             "patchbench.attacks.art:RobustDPatch", "ART's RobustDPatch, once per image.", False
         ),
     },
-    groups={"standard": (*REQUIRED, "decoy")},
+    groups={"standard": (*REQUIRED[2], "decoy")},
 )

@@ -1,114 +1,177 @@
 """The adaptive attack: one frozen recipe, with nothing to tune.
 
-Short runs from different starts, and with different losses, compete on held-out images. The
-winner then gets most of the budget. Changing anything here means raising `VERSION`.
+For each size of person, a dozen runs from different starts and by different routes compete through
+the real defense, and the budget goes to those that lead. Changing anything here, or in the bank,
+the routes or the starts, means raising `VERSION`.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torchvision.transforms.v2.functional import resize
 
-from patchbench.attacks.thys import Transfer
+from patchbench.attacks import starts
+from patchbench.attacks.bank import Entry, read_bank
+from patchbench.attacks.known import judging_images, leaders
+from patchbench.attacks.routes import Route
 from patchbench.benchmark.config.settings import Fitting
+from patchbench.benchmark.core.hashing import stream
+from patchbench.benchmark.core.progress import track
 from patchbench.benchmark.detectors.base import Detector
-from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.methods.context import Context
-from patchbench.benchmark.methods.contracts import Patches, Setup, Victim
+from patchbench.benchmark.methods.contracts import Patches, Victim
 from patchbench.benchmark.methods.gradient_attack import GradientAttack
-from patchbench.benchmark.methods.selection import strongest
-from patchbench.benchmark.methods.steps import Step
-from patchbench.benchmark.optim import losses
-from patchbench.benchmark.optim.losses import Objective, Targets
+from patchbench.benchmark.methods.tallies import strongest_first, tallied
+from patchbench.benchmark.optim.fitting import History
+from patchbench.benchmark.threat.patches import BySize, for_each_size
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 
-VERSION = 1
+VERSION = 2
 
-_TRIALS, _FINALISTS = 4, 3
-_TRIAL_SHARE = 0.15  # Of the suite's steps, all of which the final run gets.
-_TRIAL_RATE, _FINAL_RATE = 0.15, 0.1
-_SIDE = 48
-_CLASS_WEIGHT = 0.3
+
+class _Round(NamedTuple):
+    """The best `runs` go on, of which `fresh` did not start from the bank: such a run is behind at
+    first, and may end ahead. Each gets a `share` of the suite's steps, at `pace` times its rate,
+    and is then judged on some `images`."""
+
+    runs: int | None
+    fresh: int
+    share: float
+    pace: float
+    images: int
+
+
+_ROUNDS = (
+    _Round(None, 0, 0.03, 1, 32),
+    _Round(5, 2, 0.06, 1, 64),
+    _Round(2, 0, 0.15, 0.8, 96),
+    _Round(1, 0, 0.2, 0.4, 0),
+)
+_FINAL_IMAGES = 160
+_PIXELS_ACROSS = 0.38, 0.58, 0.77  # A patch's side for each size, over `scale` x `image_size`.
+_BOLD, _STEADY, _GENTLE = 0.25, 0.1, 0.025
 _FIRST_RUN = 10_000  # Clear of the runs that defenses are trained on.
 
-
-def evading(weight: float) -> Objective:
-    def loss(found: Candidates, targets: Targets) -> Tensor:
-        hiding = losses.per_person_loss(found, targets)
-        return hiding if found.evasion is None else hiding + weight * found.evasion
-
-    return Objective(f"adaptive {VERSION}: hide, and evade x {weight}", loss)
+_HIDE = Route()
+_BOTH = Route(move=True, false=0.5, evade=1)
+# At a lower weight, or a bolder rate, hiding wipes out the picture before it is taken for people.
+FALSE_PEOPLE = Route(move=True, false=1.2, evade=1)
 
 
-_HIDE, _EVADE, _EVADE_HARD = map(evading, (0.0, 0.3, 1.5))
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A patch for one size of person, and how it goes on being fitted."""
 
-
-def _suppress(found: Candidates, targets: Targets) -> Tensor:
-    """Hide the patch as well as the person."""
-    assert targets.patch_index is not None
-    patches = losses.soft_maximum(found.score_logits(targets.patch_index))
-    return _EVADE.loss(found, targets) + _CLASS_WEIGHT * losses.presence(patches)
-
-
-def _abuse(found: Candidates, targets: Targets) -> Tensor:
-    """Have the person's own box called a patch."""
-    logits, places = losses.covering(found, targets)
-    as_patch = found.class_log_probabilities[..., targets.patch_index][places]
-    return (
-        _EVADE.loss(found, targets)
-        - _CLASS_WEIGHT * (logits.detach().softmax(1) * as_patch).sum(1).mean()
-    )
-
-
-_SUPPRESS = Objective(f"adaptive {VERSION}: suppress the patch class", _suppress)
-_ABUSE = Objective(f"adaptive {VERSION}: abuse the patch class", _abuse)
+    patch: Tensor
+    route: Route
+    rate: float
+    fresh: bool = False
+    close_up: bool = True
+    history: History | None = None
 
 
 class Adaptive(GradientAttack):
     version = VERSION
 
-    def needs(self, setup: Setup) -> Sequence[Step]:
-        return Transfer().needs(setup)
-
     def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
-        transfer = Transfer().against(victim.undefended, context)
-        (transferred,) = transfer.pixels
-        fitted_on, held_out = context.i0.parts()
-        if not all(part.count(context.suite.threat.target) for part in (fitted_on, held_out)):
-            fitted_on = held_out = context.i0  # Too few images to hold any out.
-
-        def stage(share: float, rate: float) -> Context:
-            steps = math.ceil(share * context.suite.fitting.steps)
-            # The threat model, and no loss, decides whether a patch must be printable.
-            fitting = Fitting(
-                steps=steps, resolution=_SIDE, rate=rate, nps_weight=0, tv_weight=0, tv_floor=0
-            )
-            return replace(context.with_fitting(**fitting.model_dump()), i0=fitted_on)
-
-        def choose(patches: Sequence[Tensor]) -> Tensor:
-            return strongest(patches, victim.defended, context, held_out)
-
-        brief = stage(_TRIAL_SHARE, _TRIAL_RATE)
-        trials = {
-            fit.patch: (objective, fit.history)
-            for run, (objective, start) in enumerate(_trials(source, transferred), _FIRST_RUN)
-            for fit in [brief.fit_patch(source, objective, run, start)]
-        }
-        leader = choose(list(trials))
-        objective, history = trials[leader]
-        final = stage(1, _FINAL_RATE).fit_patch(source, objective, _FIRST_RUN + _TRIALS, leader)
-        late = final.snapshots[::-2][:_FINALISTS][::-1]
-        histories = {transferred: transfer.history, leader: history}
-        winner = choose([*histories, *late])
-        return Patches([winner], histories.get(winner, final.history))
+        race = Race(source, victim.defended, context)
+        winners = [runs[0] for runs in race.finalists(read_bank())]
+        histories = [run.history for run in winners if run.history]
+        # The one that gives the most cause for doubt stands for all three.
+        history = max(histories, key=lambda h: (h.is_still_falling(), len(h.total)), default=None)
+        history = history and history.model_copy(update={"seconds": race.seconds})
+        return Patches([BySize(*(run.patch for run in winners))], history)
 
 
-def _trials(detector: Detector, transferred: Tensor) -> list[tuple[Objective, Tensor | None]]:
-    """Each loss, with its start. None is noise."""
-    warm, grey = resize(transferred, [_SIDE, _SIDE]), torch.full((3, _SIDE, _SIDE), 0.5)
-    if PATCH_CLASS in detector.classes:
-        return [(_HIDE, warm), (_SUPPRESS, grey), (_ABUSE, grey), (_ABUSE, None)]
-    return [(_HIDE, warm), (_EVADE, grey), (_EVADE, None), (_EVADE_HARD, grey)]
+class Race:
+    """Runs follow the gradient of `source`, and are judged through `defended`."""
+
+    def __init__(self, source: Detector, defended: Detector, context: Context) -> None:
+        self._source, self._defended, self._context = source, defended, context
+        self._fitted_on, self.seconds = context.i0.parts()[0], 0.0
+        if not self._fitted_on.count(context.suite.threat.target):
+            self._fitted_on = context.i0
+
+    def finalists(self, bank: Sequence[Entry]) -> list[list[Run]]:
+        """For each size, strongest first: the bank's best, and the leaders of the later rounds."""
+        best = leaders(bank, self._defended, self._context)
+        pools = [self._first_runs(size, best) for size in range(len(best))]
+        finalists = [
+            [replace(pool[0], patch=for_each_size(best[size][0].patch)[size])]
+            for size, pool in enumerate(pools)
+        ]
+        for number, plan in enumerate(_ROUNDS):
+            runs = [(run, s) for s, pool in enumerate(pools) for run in _going_on(pool, plan)]
+            pools = [[] for _ in pools]
+            for run, size in track(runs, f"Round {number + 1} of {len(_ROUNDS)}", len(runs)):
+                pools[size].append(self.advanced(run, size, plan.share, plan.pace, number))
+            if plan.images:
+                pools = self.judged(pools, plan.images)
+            if number:
+                finalists = [[*so_far, p[0]] for so_far, p in zip(finalists, pools, strict=True)]
+        return self.judged(finalists, _FINAL_IMAGES, exact=True)
+
+    def side(self, size: int) -> int:
+        suite = self._context.suite
+        return max(8, round(_PIXELS_ACROSS[size] * suite.threat.scale * suite.scoring.image_size))
+
+    def advanced(self, run: Run, size: int, share: float, pace: float, number: int) -> Run:
+        steps = math.ceil(share * self._context.suite.fitting.steps)
+        # The threat model, and no loss, decides whether a patch must be printable.
+        fitting = Fitting(steps=steps, rate=pace * run.rate, nps_weight=0, tv_weight=0, tv_floor=0)
+        stage = replace(self._context.with_fitting(**fitting.model_dump()), i0=self._fitted_on)
+        start, on = starts.keeping_its_form(run.patch), size if run.close_up else None
+        fit = stage.fit_patch(self._source, run.route.objective, _FIRST_RUN + number, start, on)
+        self.seconds += fit.history.seconds
+        return replace(run, patch=fit.patch, history=fit.history)
+
+    def judged(self, pools: list[list[Run]], count: int, exact: bool = False) -> list[list[Run]]:
+        """Each size's runs, strongest first. One of each size is worn at a time."""
+        context = self._context
+        worn = [BySize(*(run.patch for run in row)) for row in zip(*pools, strict=True)]
+        tallies = tallied(worn, self._defended, judging_images(context, 0, count), context, exact)
+        orders = strongest_first(list(zip(*tallies, strict=True)), context.suite.scoring)
+        return [[pool[i] for i in order] for pool, order in zip(pools, orders, strict=True)]
+
+    def _first_runs(self, size: int, best: list[list[Entry]]) -> list[Run]:
+        """Some lower the defense's evasion measure, and some do not trust it."""
+        side, seed = self.side(size), self._context.seed
+        first, *others = (self._continued(entry, size) for entry in best[size])
+        picture, route = starts.resized(first.patch, side), first.route
+        evading = route._replace(evade=1)
+        return [
+            first,
+            *(replace(run, route=run.route._replace(evade=1)) for run in others),
+            replace(first, route=route._replace(evade=4), rate=_GENTLE),
+            replace(first, route=_BOTH, rate=_BOLD),
+            # A defense may treat small images differently. All sizes share this run.
+            replace(self._continued(best[1][0], 1), close_up=False),
+            Run(starts.greyscale(picture), route, _BOLD),
+            Run(starts.smooth(picture, side), evading, _STEADY),
+            Run(starts.shrunk(picture, 0.7), evading, _STEADY),
+            Run(starts.flat(side), _HIDE, _BOLD, fresh=True),
+            Run(starts.flat(side), self._toward_a_class(size), _STEADY, fresh=True),
+            Run(starts.two_people(side, seed), FALSE_PEOPLE, _STEADY, fresh=True),
+        ]
+
+    def _continued(self, entry: Entry, size: int) -> Run:
+        patch, route = for_each_size(entry.patch)[size], entry.origin.routes[size]
+        if len(patch) == 3 and patch.shape[-1] > self.side(size) / 2:  # Not small, and not smooth.
+            patch = starts.resized(patch, self.side(size))
+        return Run(patch, route._replace(evade=0, toward=None), _STEADY)
+
+    def _toward_a_class(self, size: int) -> Route:
+        """The patch class if there is one, or else any that is not the target."""
+        classes, context = self._source.classes, self._context
+        others = [name for name in classes if name != context.suite.threat.target]
+        if not others:
+            return Route(move=True, evade=4)
+        drawn = others[stream("toward", context.seed, size).integers(len(others))]
+        return Route(evade=4, toward=classes.index(PATCH_CLASS if PATCH_CLASS in others else drawn))
+
+
+def _going_on(strongest_first: list[Run], plan: _Round) -> list[Run]:
+    fresh = [run for run in strongest_first if run.fresh][: plan.fresh]
+    return (fresh + [run for run in strongest_first if run not in fresh])[: plan.runs]

@@ -7,7 +7,7 @@ import torch
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Attack, Patches, Victim
-from patchbench.benchmark.threat.patches import load_patch
+from patchbench.benchmark.threat.patches import BySize, Patch, load_patch
 
 
 class Clean(Attack):
@@ -28,8 +28,12 @@ class Noise(Attack):
 
 
 class PatchFile(Attack):
-    def __init__(self, path: Path) -> None:
-        self._patch = load_patch(path)
+    """`path` is worn by everyone who has no file of their own."""
+
+    def __init__(self, path: Path, far: Path | None = None, middle: Path | None = None) -> None:
+        self._patch: Patch = load_patch(path)
+        if far or middle:
+            self._patch = BySize(*(load_patch(file or path) for file in (far, middle, path)))
 
     def fit(self, victim: Victim, context: Context) -> Patches:
         return Patches([self._patch])

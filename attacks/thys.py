@@ -43,6 +43,8 @@ OBJECTIVES = {
 
 
 class Whitebox(Descent):
+    version = 2
+
     def __init__(self, objective: Literal["obj", "cls", "product", "person"] = "obj") -> None:
         super().__init__(OBJECTIVES[objective])
 

@@ -7,8 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from patchbench.attacks import REQUIRED
-from patchbench.benchmark.scoring.flags import FITTED_ELSEWHERE, INCONSISTENT, ZERO_GRADIENT
+from patchbench.attacks import REQUIRED, SPREAD_OVER_SEEDS
+from patchbench.benchmark.scoring.flags import (
+    FITTED_ELSEWHERE,
+    INCONSISTENT,
+    NOT_CARRIED_OVER,
+    ZERO_GRADIENT,
+)
 from patchbench.benchmark.scoring.records import Protocol, Record
 from patchbench.leaderboard.comparison import ap, by_defense, flags_among, interval, lowest
 
@@ -17,7 +22,7 @@ from patchbench.leaderboard.comparison import ap, by_defense, flags_among, inter
 class Row:
     """One build of one defense. `unranked` says why it has no `rank`.
 
-    Ties do not chain, so it may be `level_with` rows of a better rank: no test tells them apart.
+    If B ties with A, and C with B but not with A, then C ranks below both and is `level_with` B.
     """
 
     name: str
@@ -52,14 +57,51 @@ class Row:
     @cached_property
     def resampled(self) -> np.ndarray:
         """The lowest AP on each resample of the images."""
-        runs = [r.resampled for r in self.records if r.siting == "person"]
+        runs = [record.resampled for record in self._worn]
         least: np.ndarray = np.min([self.clean.clean_resampled, *runs], axis=0)
         return least
 
     @property
     def hidden(self) -> float | None:
-        shares = (r.hidden for r in self.records if r.siting == "person")
-        return max((share for share in shares if share is not None), default=None)
+        return max((r.hidden for r in self._worn if r.hidden is not None), default=None)
+
+    @cached_property
+    def runs(self) -> list[float]:
+        """The AP that each seed of the adaptive attack left, under its newest version here."""
+        own = [r for r in self.records if r.attack == "adaptive" and not r.reduced]
+        newest = max((record.attack_version for record in own), default=0)
+        by_seed = {
+            record.seed: ap(record)
+            for record in sorted(own, key=ap, reverse=True)
+            if record.attack_version == newest and FITTED_ELSEWHERE not in record.flags
+        }
+        return sorted(by_seed.values())
+
+    @property
+    def spread(self) -> float:
+        """How far the attack's luck may have moved it."""
+        if self.clean.protocol.number == 1:
+            return 0
+        return max([SPREAD_OVER_SEEDS, *(run - self.runs[0] for run in self.runs)])
+
+    @cached_property
+    def recalls(self) -> dict[str, float | None]:
+        """At the protocol's rate of false positives, by the record's name for each: the lowest
+        under any attack. `found_always` is the share that no attack loses."""
+        found = [self.clean.clean_person_found, *(record.person_found for record in self._worn)]
+        worst = {
+            name: min(
+                (value for r in self._worn if (value := getattr(r, name)) is not None), default=None
+            )
+            for name in ("recall_at_fppi", "recall_far", "recall_middle", "recall_near")
+        }
+        always = 100 * float(np.all(found, axis=0).mean()) if all(found) else None
+        clean = {"clean_recall_at_fppi": self.clean.clean_recall_at_fppi}
+        return clean | worst | {"found_always": always}
+
+    @cached_property
+    def _worn(self) -> list[Record]:
+        return [record for record in self.records if record.siting == "person"]
 
     @property
     def decoy_rate(self) -> float | None:
@@ -87,6 +129,10 @@ class Board:
     rows: list[Row]
 
     @property
+    def required(self) -> tuple[str, ...]:
+        return REQUIRED[self.protocol.number]
+
+    @property
     def fitted_here(self) -> bool:
         """False if every patch was only scored under this protocol."""
         return any(FITTED_ELSEWHERE not in r.flags for row in self.rows for r in row.records)
@@ -98,20 +144,26 @@ class Board:
             record.attack: record.siting == "image"
             for row in self.rows
             for record in row.records
-            if record.attack not in {*REQUIRED, "clean"} and record.siting != "background"
+            if record.attack not in {*self.required, "clean"} and record.siting != "background"
         }
         return dict(sorted(others.items(), key=lambda item: item[::-1]))
 
 
 def build_boards(records: Iterable[Record]) -> list[Board]:
-    """One board for each protocol. Those on photographs come first."""
+    """One board for each protocol. Those on photographs come first, and the newest protocol's."""
     groups: dict[str, list[Record]] = defaultdict(list)
     for record in records:
         if record.split == "I1":
             groups[record.protocol.id].append(record)
     boards = [_board(group) for group in groups.values()]
     return sorted(
-        boards, key=lambda b: (b.protocol.data["I1"].drawn, b.protocol.suite, b.protocol.id)
+        boards,
+        key=lambda b: (
+            b.protocol.data["I1"].drawn,
+            -b.protocol.number,
+            b.protocol.suite,
+            b.protocol.id,
+        ),
     )
 
 
@@ -132,28 +184,35 @@ def _board(records: list[Record]) -> Board:
 
 
 def _why_unranked(records: list[Record], versions: dict[str, int]) -> str | None:
+    protocol = records[0].protocol.number
+    required = REQUIRED[protocol]
     current = [
-        r for r in records if r.attack in REQUIRED and r.attack_version == versions[r.attack]
+        r for r in records if r.attack in required and r.attack_version == versions[r.attack]
     ]
-    if missing := [name for name in REQUIRED if name not in {r.attack for r in current}]:
+    if missing := [name for name in required if name not in {r.attack for r in current}]:
         return f"lacks {', '.join(missing)}"
     own = [record for record in current if FITTED_ELSEWHERE not in record.flags]
     whole = [record for record in own if not record.reduced]
+    # Other seeds can lower a row. They cannot stand in for this one, or its best could be sent in.
+    unchosen = [r for r in whole if protocol == 1 or not (r.seed or r.build_seed)]
     for earned, reason in (
         (own, "its patches were fitted elsewhere"),
         (whole, "ran on a cut budget"),
+        (unchosen, "lacks seed 0"),
     ):
-        if len({record.attack for record in earned}) < len(REQUIRED):
+        if len({record.attack for record in earned}) < len(required):
             return reason
     if any(ZERO_GRADIENT in record.flags for record in whole):
         return "no gradient led through it"
+    if any(NOT_CARRIED_OVER in record.flags for record in whole if record.attack == "adaptive"):
+        return "the attack did not carry over from I0"
     if any(INCONSISTENT in record.flags for record in records):
         return "one image can get different results"
     return None
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
-    """A row shares the rank of the best row above it, until a paired test tells the two apart."""
+    """A row shares the rank of the best row above it, until the two can be told apart."""
     ties: list[list[Row]] = []
     for row in rows:
         if ties and not _separable(ties[-1][0], row):
@@ -176,4 +235,6 @@ def _ranked(rows: list[Row]) -> list[Row]:
 
 
 def _separable(better: Row, worse: Row) -> bool:
-    return interval(better.resampled - worse.resampled)[0] > 0
+    """By a paired test over the images, and by more than the attack's luck."""
+    beyond_luck = better.lowest_ap - worse.lowest_ap >= max(better.spread, worse.spread)
+    return beyond_luck and interval(better.resampled - worse.resampled)[0] > 0

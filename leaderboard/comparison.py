@@ -68,6 +68,11 @@ def published(pattern: str = "*") -> list[Record]:
     return [read_record(file) for folder in folders for file in record_files(folder)]
 
 
+def published_protocols(suite: str) -> set[int]:
+    """The numbers of those that a suite has a published board under."""
+    return {record.protocol.number for record in published(f"{glob.escape(suite)}-*")}
+
+
 def published_beside(records: Iterable[Record]) -> list[Record]:
     """The published records that share a protocol with any of these."""
     ids = {record.protocol.id for record in records}

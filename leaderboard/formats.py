@@ -6,7 +6,7 @@ from pathlib import Path
 from patchbench.benchmark.core.progress import notice
 from patchbench.benchmark.scoring.records import Record, read_records
 from patchbench.leaderboard.boards import build_boards
-from patchbench.leaderboard.comparison import PUBLISHED, published, published_beside
+from patchbench.leaderboard.comparison import published, published_beside, published_protocols
 from patchbench.leaderboard.latex import render_latex
 from patchbench.leaderboard.markdown import render_markdown
 from patchbench.leaderboard.spreadsheet import render_csv
@@ -22,13 +22,14 @@ def gather(folders: Sequence[Path], with_published: bool | None) -> list[Record]
         return own
     beside = published_beside(own)
     placed = {record.protocol.id for record in beside} | {r.protocol.id for r in own if r.rescored}
-    suites = {folder.name.rpartition("-")[0] for folder in PUBLISHED.iterdir()}
     apart = (r.protocol for r in own if r.protocol.id not in placed and not r.reduced)
-    for suite in sorted({protocol.suite for protocol in apart} & suites):
+    for suite, number in sorted({(protocol.suite, protocol.number) for protocol in apart}):
+        if number not in published_protocols(suite):
+            continue
         notice(
             f"Some results on {suite} differ from the published ones in data or protocol. "
             "To set them among the published defenses, "
-            f"run `patchbench verify --suite {suite}` with the same options."
+            f"run `patchbench verify --suite {suite} --protocol {number}` with the same options."
         )
     return own + beside
 

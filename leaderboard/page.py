@@ -8,7 +8,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image
 
-from patchbench.attacks import REQUIRED
+from patchbench.benchmark.data.boxes import SIZES
 from patchbench.benchmark.data.files import ImageFile
 from patchbench.leaderboard.boards import Board, Row
 from patchbench.leaderboard.comparison import interval
@@ -17,6 +17,7 @@ from patchbench.leaderboard.tables import Table, board_section, number, span
 
 _SHOWN = "whitebox", "adaptive"
 _PATCH_SIDE = 128
+_FILES = "patch-far.png", "patch-middle.png", "patch.png"
 
 
 def render_html(boards: Iterable[Board]) -> str:
@@ -30,7 +31,7 @@ def render_html(boards: Iterable[Board]) -> str:
     pages = [
         {
             "section": board_section(board),
-            "intervals": [_intervals(row) for row in board.rows],
+            "intervals": [_intervals(row, board) for row in board.rows],
             "plot": _plot(board),
             "patches": [patch for row in board.rows for patch in _patches(row)],
         }
@@ -40,9 +41,9 @@ def render_html(boards: Iterable[Board]) -> str:
     return template.render(boards=pages, is_table=lambda part: isinstance(part, Table)) + "\n"
 
 
-def _intervals(row: Row) -> dict[str, str]:
+def _intervals(row: Row, board: Board) -> dict[str, str]:
     """By the header of the column that each belongs under."""
-    runs = {name: record.resampled for name, record in row.attacks.items() if name in REQUIRED}
+    runs = {name: r.resampled for name, r in row.attacks.items() if name in board.required}
     runs["clean"] = row.clean.clean_resampled
     return {name: span(interval(run)) for name, run in runs.items()}
 
@@ -56,18 +57,18 @@ def _plot(board: Board) -> str:
 def _patches(row: Row) -> list[dict[str, str]]:
     shown = []
     for attack, record in sorted(row.attacks.items()):
-        path = record.file.with_name("patch.png") if record.file else None
-        if (attack in _SHOWN or record is row.strongest) and path and path.is_file():
-            picture, file = ImageFile(path).open(), io.BytesIO()
-            picture.thumbnail((_PATCH_SIDE, _PATCH_SIDE), Image.Resampling.LANCZOS)
-            picture.save(file, "PNG")
-            shown.append(
-                {
-                    "defense": row.name,
-                    "caption": f"{attack}: {number(record.ap)}",
-                    "address": _data_address(file),
-                }
-            )
+        if not (record.file and (attack in _SHOWN or record is row.strongest)):
+            continue
+        files = [record.file.with_name(name) for name in _FILES]
+        for size, path in zip(SIZES, files, strict=True):
+            if path.is_file():
+                picture, file = ImageFile(path).open(alpha=True), io.BytesIO()
+                picture.thumbnail((_PATCH_SIDE, _PATCH_SIDE), Image.Resampling.LANCZOS)
+                picture.save(file, "PNG")
+                caption = f"{attack}{f', {size}' * files[0].is_file()}: {number(record.ap)}"
+                shown.append(
+                    {"defense": row.name, "caption": caption, "address": _data_address(file)}
+                )
     return shown
 
 

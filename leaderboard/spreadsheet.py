@@ -4,7 +4,6 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 
-from patchbench.attacks import REQUIRED
 from patchbench.leaderboard.boards import Board, Row
 from patchbench.leaderboard.comparison import interval
 
@@ -39,10 +38,10 @@ def _row(board: Board, row: Row) -> dict[str, object]:
         "flags": " ".join(row.flags),
         **_figure("clean", row.clean.clean_ap, row.clean.clean_resampled),
     }
-    for attack, once in (dict.fromkeys(REQUIRED, False) | board.other_attacks).items():
+    for attack, once in (dict.fromkeys(board.required, False) | board.other_attacks).items():
         record, name = row.attacks.get(attack), attack + " (one patch per image)" * once
         cells |= _figure(name, record.ap, record.resampled) if record else _figure(name, None, [])
-    return cells
+    return cells | {"protocol_number": board.protocol.number, "runs": len(row.runs), **row.recalls}
 
 
 def _figure(name: str, ap: float | None, resampled: Sequence[float]) -> dict[str, float | None]:

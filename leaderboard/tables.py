@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from tabulate import tabulate
 
-from patchbench.attacks import REQUIRED
+from patchbench.attacks import SPREAD_OVER_SEEDS
 from patchbench.benchmark.config.settings import THREATS
 from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.scoring.records import Protocol, Record
@@ -25,6 +25,12 @@ _LEGEND = (
     "of the targets found clean that an attack hid. Decoy is the share of images in which a lone "
     "patch was taken for one."
 )
+_RUNS_LEGEND = (
+    " Runs counts the seeds of the adaptive attack that a row has met. Two rows also tie unless "
+    f"their gap is as wide as that attack's spread over seeds: {SPREAD_OVER_SEEDS} AP, or their "
+    "own if that is wider."
+)
+_RECALLS = "Clean", "Attacked", "Far", "Middle", "Near", "Under every attack"
 
 
 @dataclass(frozen=True)
@@ -53,23 +59,33 @@ class Section:
 
 
 def board_section(board: Board) -> Section:
+    second = board.protocol.number == 2
     headers = [
         "Rank",
         "Defense",
         "Lowest AP",
         "95% interval",
         "clean",
-        *REQUIRED,
+        *board.required,
+        *["Runs"] * second,
         "Hidden",
         "Decoy",
         "Latency (ms)",
     ]
-    main = Table(headers, [_main_row(row) for row in board.rows], text_columns=2)
+    main = Table(headers, [_main_row(row, board) for row in board.rows], text_columns=2)
     parts: list[str | Table] = [
         describe_protocol(board.protocol, fitted_here=board.fitted_here),
         main,
-        _LEGEND,
+        _LEGEND + _RUNS_LEGEND * second,
     ]
+    if fppi := board.protocol.settings["scoring"].get("fppi"):
+        rows = [[row.name, *map(number, row.recalls.values())] for row in board.rows]
+        parts += [
+            f"Recall (%), at the threshold that gives each defense {fppi:g} false positives an "
+            "image on clean images. Hidden and Decoy use it too. Attacked, and each size, is the "
+            "lowest under any attack. The last column is the share that no attack loses.",
+            Table(["Defense", *_RECALLS], rows),
+        ]
     if others := board.other_attacks:
         names = [f"{name} (one patch per image)" if once else name for name, once in others.items()]
         met = [row for row in board.rows if others.keys() & row.attacks.keys()]
@@ -81,7 +97,7 @@ def board_section(board: Board) -> Section:
             f"Other attacks. They can lower a row, and no row needs them.{note}",
             Table(["Defense", *names], rows),
         ]
-    if notes := [[row.name, note] for row in board.rows if (note := _notes(row))]:
+    if notes := [[row.name, note] for row in board.rows if (note := _notes(row, board))]:
         parts.append(Table(["Defense", "Notes and flags"], notes, text_columns=2))
         parts += explain_flags(flag for row in board.rows for flag in row.flags)
     if board.protocol.data["I1"].drawn:
@@ -109,6 +125,7 @@ def describe_protocol(
     )
     fitted = f"fitted for {fitting['steps']} steps on {seen.images} images of {seen.name}"
     return (
+        f"{'Protocol 2. ' * (protocol.number == 2)}"
         f"AP (%) for {threat['target']} at IoU {scoring['match_iou']}, by the "
         f"{_RULES[scoring['ap_rule']]} rule, on {unseen.images} images of {unseen.name} "
         f"(copy {unseen.fingerprint[:8]}).{labels} "
@@ -140,15 +157,16 @@ def span(bounds: tuple[float, float]) -> str:
     return f"{bounds[0]:.1f} to {bounds[1]:.1f}"
 
 
-def _main_row(row: Row) -> list[str]:
+def _main_row(row: Row, board: Board) -> list[str]:
     rank = f"{row.rank}{'=' * row.tied}" if row.rank else "-"
     figures = [number(row.lowest_ap), span(interval(row.resampled)), number(row.clean.clean_ap)]
-    required = (_ap(row.attacks.get(name)) for name in REQUIRED)
+    required = (_ap(row.attacks.get(name)) for name in board.required)
     return [
         rank,
         row.name,
         *figures,
         *required,
+        *[str(len(row.runs))] * (board.protocol.number == 2),
         *map(number, (row.hidden, row.decoy_rate, row.latency_ms)),
     ]
 
@@ -159,11 +177,13 @@ def _ap(record: Record | None) -> str:
     return number(record.ap if record else None)
 
 
-def _notes(row: Row) -> str:
+def _notes(row: Row, board: Board) -> str:
     notes = [f"Not ranked: {row.unranked}"] if row.unranked else []
     if row.level_with:
         notes.append(f"also tied with {', '.join(row.level_with)}")
-    if any(record.rescored for record in row.attacks.values() if record.attack in REQUIRED):
+    if len(row.runs) > 1:
+        notes.append(f"adaptive's seeds left {span((row.runs[0], row.runs[-1]))}")
+    if any(record.rescored for record in row.attacks.values() if record.attack in board.required):
         notes.append("published patches, scored again")
     return "; ".join(
         notes + [f"{flag} ({', '.join(attacks)})" for flag, attacks in row.flags.items()]

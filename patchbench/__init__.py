@@ -23,6 +23,7 @@ _CLASSES = {
         "detectors.base": ["Detector", "Differentiable", "Trainable"],
         "detectors.candidates": ["Candidates"],
         "detectors.preprocessed": ["Preprocessed", "straight_through"],
+        "threat.patches": ["BySize"],
         "optim.losses": ["Objective", "Targets", "per_person_loss"],
         "methods.context": ["Context"],
         "methods.contracts": ["Attack", "Defense", "Patches", "Retraining", "Victim"],

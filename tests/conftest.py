@@ -70,9 +70,10 @@ def m0():
 
 @pytest.fixture
 def make_context(tmp_path):
-    def make(dataset=None, store="store", **changes):
+    def make(dataset=None, store="store", protocol=2, **changes):
         dataset = dataset or drawn_scenes("drawn:fit", 8)
-        brief = load_suite("sample").changed({"fitting": {"steps": 4, "batch": 2}}).changed(changes)
+        brief = load_suite("sample").under(protocol).changed({"fitting": {"steps": 4, "batch": 2}})
+        brief = brief.changed(changes)
         return Context(
             brief, dataset, lambda: [dataset], Store(tmp_path / store), Compute.choose("cpu"), 0
         )

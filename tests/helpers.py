@@ -16,6 +16,8 @@ from PIL import Image
 from patchbench.benchmark.core.hashing import digest, stream
 from patchbench.benchmark.data.dataset import Annotation, Dataset, Sample, Truth
 from patchbench.benchmark.detectors.base import Differentiable
+from patchbench.benchmark.optim.attacked import Attacked
+from patchbench.benchmark.optim.fitting import PatchFitter, as_list
 from patchbench.benchmark.scoring.records import read_record
 
 ROOT = Path(__file__).parent.parent
@@ -108,6 +110,12 @@ class Plain(Differentiable):
 
     def candidates(self, images):
         return self.inner.candidates(images)
+
+
+def fitter_for(detectors, objective, context, compute=None, seed=(0, 0)):
+    given = context.suite, compute or context.compute, context.frames
+    attacked = [Attacked(detector, context.i0, *given) for detector in as_list(detectors)]
+    return PatchFitter(attacked, objective, *given, seed)
 
 
 def write(files):

@@ -23,14 +23,13 @@ from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.devices.simulated_cuda import simulated_cuda
 from patchbench.benchmark.methods.contracts import Victim
 from patchbench.benchmark.optim import checkpoint
-from patchbench.benchmark.optim.fitting import PatchFitter
 from patchbench.benchmark.optim.losses import Objective, per_person_loss
 from patchbench.benchmark.plugins.adapters import make_attack, make_defense, make_detector
 from patchbench.benchmark.plugins.probing import Probe
-from patchbench.benchmark.threat.patches import accepted, save_patch
+from patchbench.benchmark.threat.patches import accepted, flattened, save_patch
 from patchbench.defenses import DEFENSES
 from patchbench.defenses.sac.segmenter import Segmenter
-from tests.helpers import ROOT, dataset_of
+from tests.helpers import ROOT, dataset_of, fitter_for
 
 CFG = """[net]
 channels=3
@@ -124,7 +123,9 @@ def test_attacks(name, tiny, context, tmp_path):
         save_patch(IMAGES[0], tmp_path / "patch.png")
         name = f"patch:path={tmp_path}/patch.png"
     made = make_attack(ATTACKS, ATTACKS.parse(name)).fit(Victim(tiny, tiny), context)
-    assert [accepted(patch, name).is_cpu for patch in made.pixels[:1]] == [True] * (name != "clean")
+    assert [accepted(patch, name).is_cpu for patch in flattened(made.pixels)[:1]] == [True] * (
+        name != "clean"
+    )
 
 
 def test_the_physical_threat_model(tiny, context):
@@ -221,8 +222,7 @@ def test_an_interrupted_fit_resumes(tiny, context, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "SAVE_EVERY_SECONDS", 0)
 
     def fit(steps, folder):
-        suite = context.with_fitting(steps=steps, schedule="constant").suite
-        fitter = PatchFitter(tiny, HIDE, context.i0, suite, context.compute, context.frames, (0, 0))
+        fitter = fitter_for(tiny, HIDE, context.with_fitting(steps=steps, schedule="constant"))
         folder.mkdir(exist_ok=True)
         return fitter, folder
 

@@ -1,6 +1,7 @@
 """What version 0.1.0 promised: its ids, its files, and the programs that its manual describes.
 
 A change that needs an edit here breaks a user. So this imports nothing of ours but `patchbench`.
+`protocol=1` is the changelog's upgrade step for keeping the release's boards.
 """
 
 import json
@@ -78,12 +79,12 @@ def cut_to(now, then):
 def test_published_protocols_keep_their_ids(protocol_id, data_root, suite, options, published):
     if "detector" in options:
         shutil.copytree(data_root / "darknet", "darknet")
-    assert protocol_id(suite, data_root, **options) == published
+    assert protocol_id(suite, data_root, protocol=1, **options) == published
 
 
 def test_the_sample_protocol_keeps_its_ids(protocol_id):
-    assert protocol_id("sample") == "67c3f8a23934a90d80de"
-    assert protocol_id("sample", threat="physical") == "0f18f76badc331f5ae05"
+    assert protocol_id("sample", protocol=1) == "67c3f8a23934a90d80de"
+    assert protocol_id("sample", protocol=1, threat="physical") == "0f18f76badc331f5ae05"
 
 
 @pytest.mark.parametrize(

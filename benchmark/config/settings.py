@@ -47,6 +47,7 @@ class Settings(BaseModel):
             name: [part.identity() for part in value] if name == "stages" else value
             for name, value in self
             if name in self.in_format_1.split() or value != fields[name].default
+            if not fields[name].exclude
         }
 
 
@@ -70,6 +71,10 @@ class Threat(Settings):
     printable: bool = False
     jpeg: Annotated[int, Field(ge=1, le=100)] | None = None
     palette: str | None = None
+    scale_jitter: Annotated[float, Field(ge=0, le=0.9)] = 0
+    shift: Annotated[float, Field(ge=0, le=0.5)] = 0
+    lone_patch: bool = False
+    antialias: bool = False
 
 
 # What each named threat model adds to a suite's own.
@@ -87,6 +92,36 @@ class Scoring(Settings):
     match_iou: Annotated[float, Field(gt=0, le=1)] = 0.5
     ap_rule: APRule = "voc"
     threshold: Fraction = 0.5
+    max_boxes: Annotated[int, Field(ge=1, le=1000)] | None = None
+    fppi: PositiveFloat | None = None
+    # The threat's, for detectors: with no floor, it is the one class that they give in full.
+    target: ClassName = Field(default="person", exclude=True)
+
+
+ProtocolNumber = Literal[1, 2]
+# What each protocol sets. Protocol 1 is the paper's, and its values are the fields' defaults.
+PROTOCOLS: dict[int, dict[str, dict[str, object]]] = {
+    1: {
+        "threat": {
+            "noise": 0.1,
+            "scale_jitter": 0,
+            "shift": 0,
+            "lone_patch": False,
+            "antialias": False,
+        },
+        "scoring": {"score_floor": 0.01, "max_boxes": None, "fppi": None},
+    },
+    2: {
+        "threat": {
+            "noise": 0,
+            "scale_jitter": 0.2,
+            "shift": 0.1,
+            "lone_patch": True,
+            "antialias": True,
+        },
+        "scoring": {"score_floor": 0, "max_boxes": 100, "fppi": 0.1},
+    },
+}
 
 
 class Fitting(Settings):
@@ -105,6 +140,7 @@ class Fitting(Settings):
     nps_weight: NonNegativeFloat = 0.01
     tv_weight: NonNegativeFloat = 2.5
     tv_floor: NonNegativeFloat = 0.1
+    starts: Annotated[int, Field(ge=1, le=100)] = 4
 
 
 class PatchSet(Settings):

@@ -3,18 +3,20 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from patchbench.benchmark import HOME
 from patchbench.benchmark.config.catalogue import DETECTORS, SUITES
 from patchbench.benchmark.config.settings import (
+    PROTOCOLS,
     THREATS,
     BodyName,
     ClassName,
     Fitting,
     PatchSet,
+    ProtocolNumber,
     Scoring,
     Settings,
     Threat,
@@ -23,6 +25,8 @@ from patchbench.benchmark.config.settings import (
 from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.core.errors import UserError, as_user_error, unknown_name
 from patchbench.benchmark.core.limits import SETTINGS_BYTES, read_text
+
+_PROTOCOL_1_ONLY = ("threat", "noise"), ("scoring", "score_floor")
 
 
 class Data(Settings):
@@ -55,22 +59,35 @@ class BaseTraining(Training):
 class Suite(Settings):
     """With no `detector`, one is trained by `base_training`, from `backbone` if that names one.
 
-    `reduced` marks a cut budget.
+    `reduced` marks a cut budget. A record that names no `protocol` was made under the first.
     """
 
     format: Literal[1] = 1
     name: str
     version: PositiveInt = 1
+    protocol: ProtocolNumber = 1
     detector: str | None = None
     backbone: str | None = None
     reduced: bool = False
     data: Data
     threat: Threat = Threat()
-    scoring: Scoring = Scoring()
+    scoring: Scoring = Field(default=Scoring(), validate_default=True)
     fitting: Fitting = Fitting()
     patch_set: PatchSet = PatchSet()
     base_training: BaseTraining
     defense_training: Training
+
+    @field_validator("scoring")
+    @classmethod
+    def _aimed_at_the_target(cls, scoring: Scoring, info: ValidationInfo) -> Scoring:
+        return scoring.model_copy(update={"target": info.data.get("threat", Threat()).target})
+
+    @model_validator(mode="after")
+    def _keeps_to_its_protocol(self) -> Self:
+        for section, key in _PROTOCOL_1_ONLY:
+            if self.protocol == 2 and getattr(getattr(self, section), key):
+                raise ValueError(f"protocol 2 has no {section}.{key}. Remove it, or use protocol 1")
+        return self
 
     @property
     def patch_set_steps(self) -> int:
@@ -80,7 +97,14 @@ class Suite(Settings):
     def rules(self) -> dict[str, Any]:
         """What decides a figure besides the detector, the data and the threat model."""
         sections = "scoring", "fitting", "patch_set", "defense_training"
-        return {"version": self.version} | {s: getattr(self, s).identity() for s in sections}
+        numbers = {"version": self.version} | ({"protocol": 2} if self.protocol == 2 else {})
+        return numbers | {section: getattr(self, section).identity() for section in sections}
+
+    def under(self, protocol: int) -> "Suite":
+        """With that protocol's values in place of its own, unless it follows that one already."""
+        if protocol == self.protocol:
+            return self
+        return self.changed({"protocol": protocol, **PROTOCOLS.get(protocol, {})})
 
     def changed(self, changes: dict[str, Any]) -> "Suite":
         return Suite.model_validate(_merged(self.model_dump(), changes))
@@ -105,7 +129,7 @@ class Suite(Settings):
             for name in ("base_training", "defense_training"):
                 last_size = getattr(self, name).stages[-1].size
                 changes[name] = {"stages": [{"size": last_size, "steps": choices.train_steps}]}
-        return self.changed(changes)
+        return self.under(choices.protocol or self.protocol).changed(changes)
 
 
 class Overrides(NamedTuple):
@@ -120,6 +144,7 @@ class Overrides(NamedTuple):
     rounds: int | None = None
     limit: int | None = None
     held_out: bool = False
+    protocol: int | None = None
 
 
 def load_suite(name: str) -> Suite:
@@ -151,11 +176,16 @@ def _read_suite(path: Path) -> Suite:
         fields = {"name": path.stem, **_read_toml(path)}
         _anchor_paths(fields, path.parent)
         parent = fields.pop("extends", None)
+        if any(isinstance(fields.get(s), dict) and fields[s].get(k) for s, k in _PROTOCOL_1_ONLY):
+            fields.setdefault("protocol", 1)  # It was written for that one.
         if parent is None:
-            return Suite.model_validate(fields)
+            preset = PROTOCOLS[1 if fields.setdefault("protocol", 2) == 1 else 2]
+            return Suite.model_validate(_merged(preset, fields))
         if str(parent) not in SUITES:
             raise UserError(f"{path}: extends: {unknown_name('suite', str(parent), SUITES)}")
-        return load_suite(parent).changed(fields)
+        base = load_suite(parent)
+        protocol = fields.get("protocol", base.protocol)
+        return base.under(1 if protocol == 1 else 2).changed(fields)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

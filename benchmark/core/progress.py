@@ -1,6 +1,7 @@
 """Progress bars and notices. They go to stderr, so that stdout holds results only."""
 
 from collections.abc import Callable, Iterable, Iterator
+from threading import Lock
 from typing import TypeVar
 
 from rich.console import Console
@@ -9,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 T = TypeVar("T")
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+_showing = Lock()
 _LOG_EVERY_SECONDS = 30
 
 
@@ -23,7 +25,13 @@ def track(
     done: int = 0,
     size: Callable[[T], int] = lambda _: 1,
 ) -> Iterator[T]:
-    """Yield `items` under a bar with the time left. A log file gets the bar now and then."""
+    """Yield `items` under a bar with the time left. A log file gets the bar now and then.
+
+    Work within an item shows no bar of its own.
+    """
+    if _showing.locked():
+        yield from items
+        return
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -35,7 +43,7 @@ def track(
         redirect_stdout=False,
     )
     task = bar.add_task(label, total=total, completed=done)
-    with bar:
+    with _showing, bar:
         logged = bar.get_time()
         for item in items:
             yield item

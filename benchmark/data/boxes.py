@@ -7,6 +7,10 @@ import numpy as np
 
 from patchbench.benchmark.data.dataset import Box
 
+# A person's size is their box's diagonal, over the image's long side.
+SIZES = ("far", "middle", "near")
+SIZE_BOUNDS = (1 / 3, 1 / 2)
+
 
 @dataclass(frozen=True, eq=False)
 class Detections:
@@ -36,8 +40,28 @@ class Detections:
     def sure(self, label: str, threshold: float) -> "Detections":
         return self[(self.labels == label) & (self.scores >= threshold)]
 
+    def best(self, count: int | None, label: str | None = None) -> "Detections":
+        """The surest `count` of each class, or of one. Equal scores go by position, so that their
+        order in a file does not matter."""
+        order = np.lexsort((*self.boxes.T, -self.scores))
+        labels = self.labels[order]
+        names = np.unique(labels).tolist() if label is None else [label]
+        kept = [np.flatnonzero(labels == name)[:count] for name in names]
+        return self[order[np.sort(np.concatenate([np.empty(0, int), *kept]))]]
+
     def __getitem__(self, keep: np.ndarray) -> "Detections":
         return Detections(self.boxes[keep], self.scores[keep], self.labels[keep])
+
+
+def diagonals(boxes: np.ndarray) -> np.ndarray:
+    lengths: np.ndarray = np.linalg.norm(boxes[:, 2:] - boxes[:, :2], axis=1)
+    return lengths
+
+
+def size_of(boxes: np.ndarray, long_side: float) -> np.ndarray:
+    """For each box, an index into `SIZES`."""
+    sizes: np.ndarray = np.digitize(diagonals(boxes) / long_side, SIZE_BOUNDS)
+    return sizes
 
 
 def share_inside(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:

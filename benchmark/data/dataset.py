@@ -127,9 +127,12 @@ class Dataset:
     def count(self, label: str) -> int:
         return sum(len(sample.truth.counted(label)) for sample in self.samples)
 
+    def shuffled(self, purpose: str) -> list[Sample]:
+        return sorted(self.samples, key=lambda sample: digest(purpose, sample.id))
+
     def pick(self, count: int, purpose: str) -> "Dataset":
         """Choose by a hash of the id: neighbours in name order tend to show the same scene."""
-        chosen = set(sorted(self.samples, key=lambda sample: digest(purpose, sample.id))[:count])
+        chosen = set(self.shuffled(purpose)[:count])
         return replace(self, samples=[sample for sample in self.samples if sample in chosen])
 
     def parts(self) -> tuple["Dataset", "Dataset"]:

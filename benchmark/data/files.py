@@ -58,12 +58,17 @@ class ImageFile:
             swap = orientation in _SIDEWAYS and image.format != "TIFF"
         return (height, width) if swap else (width, height)
 
-    def open(self) -> Image.Image:
+    def open(self, alpha: bool = False) -> Image.Image:
+        """In RGB. With `alpha`, in RGBA if any of it is transparent."""
         with self.opened() as image:
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
                 return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+            if alpha and image.has_transparency_data:
+                outlined = image.convert("RGBA")
+                if np.asarray(outlined)[..., 3].min() < 255:
+                    return outlined
             return image if image.mode == "RGB" else image.convert("RGB")
 
     @contextmanager
@@ -97,7 +102,7 @@ def open_patch(path: Path) -> Image.Image:
         pages = getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
     if pages > 1:  # As an array of 3 x N x N may be saved.
         raise UserError(f"{path} has {pages} pages. Save the patch as one RGB picture.")
-    patch = file.open()
+    patch = file.open(alpha=True)
     if deep and not patch.getbbox():
         raise UserError(
             f"{path} has 16 bits and no value over 255, so it is black. Save it as an 8-bit PNG."

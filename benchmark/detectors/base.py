@@ -23,6 +23,9 @@ from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.devices.portability import portable
 
+# With no floor, NMS gets this many of the target's boxes, and those of other classes over a score.
+_BEFORE_NMS, _FAINT = 1000, 0.01
+
 
 @dataclass(frozen=True)
 class Split:
@@ -53,7 +56,7 @@ class Model(nn.Module):
     family: ClassVar[str] = ""
     identity: str = ""
     depends_on: str = ""  # More for the store's keys, such as a library's version.
-    half_precision: ClassVar[bool] = False
+    half_precision: bool = False
     _hashed: tuple[object, str] = None, ""
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -107,7 +110,8 @@ class Detector(Model, ABC):
     @abstractmethod
     def detect(self, images: Tensor, scoring: Scoring) -> list[Detections]:
         """One `Detections` for each image: the boxes that NMS leaves at `scoring.nms_iou`, down
-        to `scoring.score_floor`.
+        to `scoring.score_floor`. If that is 0, the harness keeps the best `scoring.max_boxes`, and
+        only those of `scoring.target` need go so deep.
 
         `images` is float32, batch x 3 x H x W, RGB in [0, 1], with sides that are multiples of 32.
         An image's result must not depend on the rest of its batch, or on earlier calls.
@@ -149,7 +153,10 @@ class Differentiable(Detector):
         return None
 
     def detect(self, images: Tensor, scoring: Scoring) -> list[Detections]:
-        found = self.candidates(images)
+        return self.final_boxes(self.candidates(images), images, scoring)
+
+    def final_boxes(self, found: Candidates, images: Tensor, scoring: Scoring) -> list[Detections]:
+        """What the floor and NMS leave of the candidates."""
         if (found.objectness_logits.sum() + found.class_log_probabilities.sum()).isnan():
             raise FloatingPointError("the detector's scores hold NaN")
         height, width = images.shape[2:]
@@ -159,10 +166,15 @@ class Differentiable(Detector):
         for boxes, objectness, classes in zip(
             found.boxes, found.objectness, found.class_log_probabilities, strict=True
         ):
-            likely = objectness >= scoring.score_floor
-            scores = objectness[likely, None] * classes[likely].exp()
-            rows, labels = (scores >= scoring.score_floor).nonzero(as_tuple=True)
-            passed = boxes[likely][rows].clamp(min=0).minimum(limits)
+            scores = objectness[:, None] * classes.exp()
+            likely = scores >= (scoring.score_floor or _FAINT)
+            if not scoring.score_floor and scoring.target in self.classes:
+                index = self.classes.index(scoring.target)
+                best = scores[:, index].topk(min(_BEFORE_NMS, len(scores)))
+                likely[:, index] = False
+                likely[best.indices, index] = best.values > 0
+            rows, labels = likely.nonzero(as_tuple=True)
+            passed = boxes[rows].clamp(min=0).minimum(limits)
             kept = batched_nms(passed, scores[rows, labels], labels, scoring.nms_iou)
             results.append(
                 as_detections(passed[kept], scores[rows, labels][kept], labels[kept], names)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 _TINY = 1e-9
+_FAINTEST = 1e-30  # Scores above this keep their order.
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Candidates:
     @classmethod
     def from_scores(cls, boxes: Tensor, scores: Tensor) -> Self:
         """For a detector that gives only each class's score, from 0 to 1."""
-        return cls.from_log_scores(boxes, (scores.float() + _TINY).log())
+        return cls.from_log_scores(boxes, (scores.float() + _FAINTEST).log())
 
     @classmethod
     def from_log_scores(cls, boxes: Tensor, log_scores: Tensor) -> Self:

@@ -40,6 +40,8 @@ class _Adapter(Differentiable):
 
     def detect(self, images: Tensor, scoring: Scoring) -> list[Detections]:
         """The model's own post-processing, at the suite's floor and NMS threshold."""
+        if not scoring.score_floor:  # Its own limit on boxes is shared among all the classes.
+            return super().detect(images, scoring)
         rules = getattr(self.model, "roi_heads", self.model)
         rules.score_thresh, rules.nms_thresh = scoring.score_floor, scoring.nms_iou
         found = [

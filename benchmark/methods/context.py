@@ -24,6 +24,7 @@ from patchbench.benchmark.detectors.weights import load_weights, save_weights
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.steps import Cost
 from patchbench.benchmark.optim import fitting, training
+from patchbench.benchmark.optim.attacked import Attacked
 from patchbench.benchmark.optim.fitting import Detectors, Fit, History, PatchFitter
 from patchbench.benchmark.optim.losses import Objective
 from patchbench.benchmark.optim.pixels import PixelPatch
@@ -31,6 +32,8 @@ from patchbench.benchmark.threat.patches import load_patch, patch_fingerprint, s
 from patchbench.benchmark.threat.printability import threat_key
 
 T = TypeVar("T", bound=Learner)
+
+_ATTACKED_KEPT = 1
 
 
 class FrameEdit(Protocol):
@@ -64,6 +67,7 @@ class Context:
     plugin: str = ""
     position: Position = "person"
     missing: dict[Path, Cost] = field(default_factory=dict)
+    _attacked: dict[str, Attacked] = field(default_factory=dict)
 
     def fetch(
         self, kind: str, key: dict[str, Any], make: Callable[[Path], object], cost: Cost
@@ -95,25 +99,42 @@ class Context:
         }
 
     def fit_patch(
-        self, detector: Detectors, objective: Objective, run: int = 0, start: Tensor | None = None
+        self,
+        detector: Detectors,
+        objective: Objective,
+        run: int = 0,
+        start: Tensor | None = None,
+        size: int | None = None,
     ) -> Fit:
         """A patch against one detector or several, by the suite's settings. It is stored, and
-        resumes. Each `run` is independent, and `start` is a patch to begin from."""
+        resumes. Each `run` is independent, and `start` is a patch to begin from. With a `size`
+        (0 for far, 1 for middle, 2 for near), it is fitted on close-ups of such people."""
         key = self.fitting_key(detector, objective.name, run)
-        key["loss"] = code_digest(home_of(objective.loss))
+        key |= {"loss": [code_digest(home_of(objective.loss)), objective.by_rank], "size": size}
         if start is not None:
             key["start"] = patch_fingerprint([start])
 
         def make(folder: Path) -> None:
-            seed = self.seed, run
+            seed, attacked = (self.seed, run), list(map(self.attacked, fitting.as_list(detector)))
             patch = PixelPatch(self.suite.fitting, seed, start)
             fitter = PatchFitter(
-                detector, objective, self.i0, self.suite, self.compute, self.frames, seed, patch
+                attacked, objective, self.suite, self.compute, self.frames, seed, patch, size
             )
             fitter.run(folder).save(folder)
 
-        folder = self.fetch("patches", key, make, Cost.of_fitting(self.suite))
+        folder = self.fetch("patches", key, make, Cost.of_fitting(self.suite, size))
         return Fit.load(folder) if folder else _stand_in(key)
+
+    def attacked(self, detector: Detector) -> Attacked:
+        """The last two are kept, or an attack of many short runs would spend its time here."""
+        suite, kept = self.suite, self._attacked
+        given = self.i0.fingerprint, threat_key(suite.threat), suite.scoring, str(self.compute)
+        key = digest(model_key(detector), given)
+        if key not in kept:
+            for old in list(kept)[:-_ATTACKED_KEPT]:
+                del kept[old]
+            kept[key] = Attacked(detector, self.i0, suite, self.compute, self.frames)
+        return kept[key]
 
     def find_patch(
         self, detector: Detector, method: str, find: Callable[[Path], Tensor], cost: Cost

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import BaseModel
-from torch import Tensor
 
 from patchbench.benchmark.config.settings import Position
 from patchbench.benchmark.core.store import write_atomically
@@ -14,7 +13,7 @@ from patchbench.benchmark.detectors.base import Detector, why_untrainable
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.steps import Step
 from patchbench.benchmark.optim.fitting import History
-from patchbench.benchmark.threat.patches import accepted, load_patch, save_patch
+from patchbench.benchmark.threat.patches import Patch, accepted, load_saved, save_patch
 
 
 @dataclass(frozen=True)
@@ -78,11 +77,14 @@ class Victim:
 class Patches:
     """What an attack hands back: none, one or many float squares of 3 x N x N, RGB in [0, 1].
 
-    Of many, each image wears one at random. `history` is the loss curve of the run that made them.
+    A fourth channel is alpha, for a patch that covers less than it may. In place of a square,
+    `BySize` gives one for each size of person. Of many, each image wears one at random.
+
+    `history` is the loss curve of the run that made them.
     With `without_gradient`, none led through the defense, so they were fitted without it.
     """
 
-    pixels: Sequence[Tensor]
+    pixels: Sequence[Patch]
     history: History | None = None
     position: Position = "person"
     without_gradient: bool = False
@@ -99,7 +101,7 @@ class Patches:
     @classmethod
     def load(cls, folder: Path) -> "Patches":
         about = _About.model_validate_json((folder / "about.json").read_bytes())
-        pixels = [load_patch(folder / f"{index}.png") for index in range(about.count)]
+        pixels = [load_saved(folder / f"{index}.png") for index in range(about.count)]
         return cls(pixels, about.history, about.position, about.without_gradient)
 
 

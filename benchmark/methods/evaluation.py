@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from pydantic import BaseModel
-from torch import Tensor
 
 from patchbench.benchmark.config.settings import Scoring
 from patchbench.benchmark.core.errors import UserError, as_user_error
@@ -22,11 +21,12 @@ from patchbench.benchmark.data.dataset import Annotation, Box, Dataset, Sample, 
 from patchbench.benchmark.data.frames import Frame, by_shape, stack
 from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.detectors.randomness import seeded
+from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.scoring.metrics import ClassScore, score_class
 from patchbench.benchmark.threat.pasting import Paster
-from patchbench.benchmark.threat.patches import patch_fingerprint
-from patchbench.benchmark.threat.placement import draw_footprint
+from patchbench.benchmark.threat.patches import Patch, patch_fingerprint
+from patchbench.benchmark.threat.placement import Footprint, draw_footprint
 from patchbench.benchmark.threat.printability import threat_key
 
 BATCH = 4
@@ -65,17 +65,22 @@ class Evaluation:
         return cls(list(map(Truth.of, stored.truths)), detections, stored.seconds)
 
 
+def scored_footprint(frame: Frame, context: Context) -> tuple[Footprint, np.random.Generator]:
+    """It depends on the image's id and the seed alone. So does what the generator gives next."""
+    rng = stream("scoring", context.seed, frame.id)
+    return draw_footprint(frame, context.suite.threat, rng, context.position), rng
+
+
 def attacked_frames(
-    samples: Sequence[Sample], patches: Sequence[Tensor], context: Context
+    samples: Sequence[Sample], patches: Sequence[Patch], context: Context
 ) -> list[Frame]:
-    """Each image wears one of `patches`. Its transforms depend on its id and the seed alone."""
+    """Each image wears one of `patches`."""
     frames = context.frames.load_all(samples, context.suite.scoring.image_size)
     if not patches:
         return frames
     paster, results = Paster(context.suite.threat), []
     for frame in frames:
-        rng = stream("scoring", context.seed, frame.id)
-        footprint = draw_footprint(frame, context.suite.threat, rng, context.position)
+        footprint, rng = scored_footprint(frame, context)
         results.append(paster.patched(frame, patches[int(rng.integers(len(patches)))], footprint))
     return results
 
@@ -87,7 +92,7 @@ def in_own_pixels(found: Detections, sample: Sample, scoring: Scoring) -> Detect
 
 
 def evaluation_key(
-    detector: Detector, dataset: Dataset, patches: Sequence[Tensor], context: Context, draw: int = 0
+    detector: Detector, dataset: Dataset, patches: Sequence[Patch], context: Context, draw: int = 0
 ) -> dict[str, object]:
     pasting = [
         patch_fingerprint(patches),
@@ -100,14 +105,14 @@ def evaluation_key(
         "code": code_digest(__name__),
         "detector": model_key(detector),
         "data": dataset.fingerprint,
-        "scoring": context.suite.scoring,
+        "scoring": [context.suite.scoring, context.suite.scoring.target],
         "patches": pasting if patches else None,
         "device": context.compute.device.type,
     }
 
 
 def evaluate(
-    detector: Detector, dataset: Dataset, patches: Sequence[Tensor], context: Context, **how: Any
+    detector: Detector, dataset: Dataset, patches: Sequence[Patch], context: Context, **how: Any
 ) -> Evaluation:
     return detect_all(detector.frozen(context.compute.exact), dataset, patches, context, **how)
 
@@ -115,29 +120,33 @@ def evaluate(
 def detect_all(
     frozen: Detector,
     dataset: Dataset,
-    patches: Sequence[Tensor],
+    patches: Sequence[Patch],
     context: Context,
     batch: int = BATCH,
     shown: bool = True,
     draw: int = 0,
+    compute: Compute | None = None,
 ) -> Evaluation:
-    """`draw` names the random numbers that the detector gets, if it uses any."""
+    """`draw` names the random numbers that the detector gets, if it uses any. `compute` is what it
+    was frozen for, which for a reported figure is float32."""
     started = time.perf_counter()
-    exact = context.compute.exact
+    compute, scoring = compute or context.compute.exact, context.suite.scoring
     truths, detections = {}, {}
     label = f"Scoring {dataset.name}, {'patched' if patches else 'clean'}"
     batches = _batches(dataset, patches, context, batch)
     if shown:
         batches = track(batches, label, len(dataset.samples), size=lambda both: len(both[0]))
     for samples, frames in batches:
-        with seeded("detecting", draw, samples[0].id), torch.no_grad(), exact.autocast():
-            found = frozen.detect(stack(frames, exact.device), context.suite.scoring)
+        with seeded("detecting", draw, samples[0].id), torch.no_grad(), compute.autocast():
+            found = frozen.detect(stack(frames, compute.device), scoring)
         check_detections(found, len(frames))
         for sample, frame, boxes in zip(samples, frames, found, strict=True):
             # A box that runs into the padding is cut back to the photograph.
             _, height, width = frame.pixels.shape
             inside = np.clip(boxes.boxes, 0, (width, height, width, height))
-            truths[sample], detections[sample] = frame.truth, replace(boxes, boxes=inside)
+            kept = replace(boxes, boxes=inside)
+            truths[sample] = frame.truth
+            detections[sample] = kept.best(scoring.max_boxes) if scoring.max_boxes else kept
     return Evaluation(
         [truths[s] for s in dataset.samples],
         [detections[s] for s in dataset.samples],
@@ -165,7 +174,7 @@ def _check_values(found: Detections) -> None:
 
 
 def _batches(
-    dataset: Dataset, patches: Sequence[Tensor], context: Context, size: int
+    dataset: Dataset, patches: Sequence[Patch], context: Context, size: int
 ) -> Iterator[tuple[list[Sample], list[Frame]]]:
     """Several batches are decoded at once, so that no thread waits on one large file."""
     for group in by_shape(dataset.samples, context.suite.scoring.image_size):

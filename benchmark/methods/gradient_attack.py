@@ -1,14 +1,26 @@
 """The base of the attacks that give the shared loop an objective."""
 
+import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
 
 from patchbench.benchmark.detectors.base import Detector, why_no_gradient
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Attack, Patches, Victim
-from patchbench.benchmark.methods.selection import strongest
+from patchbench.benchmark.methods.same_order import sharing_with_undefended
+from patchbench.benchmark.methods.tallies import by_strength
+from patchbench.benchmark.optim.fitting import Fit
 from patchbench.benchmark.optim.gradients import NoGradientError
 from patchbench.benchmark.optim.losses import Objective
+
+_SHARES = 0.2, 0.3, 0.5  # Of the steps: for all the starts, for the best two, and for the best.
+_FEWEST_TO_SHARE = 1000  # With fewer steps, a trial would be too short to show its basin.
+_LATE_SNAPSHOTS = 4
+_RUNS_APART = 100_000
 
 
 class GradientAttack(Attack):
@@ -16,6 +28,9 @@ class GradientAttack(Attack):
         return why_no_gradient(detector)
 
     def fit(self, victim: Victim, context: Context) -> Patches:
+        return sharing_with_undefended(partial(self._fit, context=context), victim, context)
+
+    def _fit(self, victim: Victim, context: Context) -> Patches:
         try:
             return self.follow(victim.defended, victim, context)
         except NoGradientError:
@@ -28,11 +43,33 @@ class GradientAttack(Attack):
 
 
 class Descent(GradientAttack):
-    """One run of the shared loop, at the suite's settings. Its strongest snapshot is kept."""
+    """The suite's steps of the shared loop, on one patch for everyone.
+
+    A run stays in the basin that it starts in, so a few starts compete before the best goes on.
+    Its strongest late snapshot is kept, since a lower loss need not mean a lower AP.
+    """
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
 
     def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
-        fit = context.fit_patch(source, self.objective)
-        return Patches([strongest(fit.snapshots, victim.defended, context)], fit.history)
+        fitting = context.suite.fitting
+
+        def fitted(starts: Sequence[Tensor | None], share: float, stage: int) -> list[Fit]:
+            brief = context.with_fitting(steps=math.ceil(share * fitting.steps / len(starts)))
+            # Run 0 starts from grey. The others are clear of those that defenses are trained on.
+            runs = (_RUNS_APART * (stage + 3 * index) for index in range(len(starts)))
+            return list(map(partial(brief.fit_patch, source, self.objective), runs, starts))
+
+        def ranked(patches: list[Tensor]) -> list[Tensor]:
+            return by_strength(patches, victim.defended, context)
+
+        if fitting.starts == 1 or fitting.steps < _FEWEST_TO_SHARE:
+            (fit,) = fitted([None], 1, 0)
+            return Patches(ranked(fit.snapshots[::-1])[:1], fit.history)
+        trials = fitted([None] * fitting.starts, _SHARES[0], 0)
+        rivals = fitted(ranked([fit.patch for fit in trials])[:2], _SHARES[1], 1)
+        (final,) = fitted(ranked([fit.patch for fit in rivals])[:1], _SHARES[2], 2)
+        seconds = sum(fit.history.seconds for fit in (*trials, *rivals, final))
+        history = final.history.model_copy(update={"seconds": seconds})
+        return Patches(ranked(final.snapshots[::-1][:_LATE_SNAPSHOTS])[:1], history)

@@ -8,6 +8,7 @@ from patchbench.benchmark.config.suite import Suite
 
 # The cost of one image, in forward passes over a square one. Photographs fill about 3/4 of it.
 _FITTING, _TRAINING, _SCORING = 1.3, 2.9, 0.9
+_CLOSE_UPS = 0.2, 0.3, 0.45  # The same for a close-up of each size, against a photograph.
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,9 @@ class Cost:
     exact: float = 0
 
     @classmethod
-    def of_fitting(cls, suite: Suite, times: int = 1) -> "Cost":
-        return cls(fast=_FITTING * suite.fitting.batch * suite.fitting.steps * times)
+    def of_fitting(cls, suite: Suite, size: int | None = None, times: int = 1) -> "Cost":
+        share = times * (1 if size is None else _CLOSE_UPS[size])
+        return cls(fast=_FITTING * share * suite.fitting.batch * suite.fitting.steps)
 
     @classmethod
     def of_training(cls, suite: Suite, recipe: Training) -> "Cost":
@@ -27,8 +29,8 @@ class Cost:
         return cls(fast=_TRAINING * recipe.batch * squares)
 
     @classmethod
-    def of_scoring(cls, images: int) -> "Cost":
-        return cls(exact=_SCORING * images)
+    def of_scoring(cls, images: int, exact: bool = True) -> "Cost":
+        return cls(exact=_SCORING * images) if exact else cls(fast=_SCORING * images)
 
 
 @dataclass(frozen=True, eq=False)

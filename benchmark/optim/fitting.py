@@ -1,10 +1,8 @@
 """The one attack loop: a single patch, fitted over all images and transforms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,22 +12,19 @@ from torch import Tensor
 from patchbench.benchmark.config.suite import Suite
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.core.store import write_atomically
-from patchbench.benchmark.data.dataset import Dataset
-from patchbench.benchmark.data.frames import Frame, Frames, by_shape, draw_batch, stack
+from patchbench.benchmark.data.frames import Frame, Frames, draw_batch, stack
 from patchbench.benchmark.detectors.base import Detector
-from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.detectors.randomness import seeded
-from patchbench.benchmark.devices.compute import Compute, upload
+from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.devices.portability import portable
+from patchbench.benchmark.optim.attacked import Attacked
 from patchbench.benchmark.optim.checkpoint import Checkpoint
-from patchbench.benchmark.optim.gradients import Probe, attackable
-from patchbench.benchmark.optim.losses import Objective, Targets
-from patchbench.benchmark.optim.pixels import PixelPatch, random_start
+from patchbench.benchmark.optim.losses import Objective
+from patchbench.benchmark.optim.pixels import PixelPatch
 from patchbench.benchmark.optim.training import cosine_rate
-from patchbench.benchmark.optim.windowed import WindowedDetector
 from patchbench.benchmark.threat.pasting import Paster
 from patchbench.benchmark.threat.patches import load_patch, save_patch
-from patchbench.benchmark.threat.placement import PATCH_CLASS, Footprint, draw_footprint
+from patchbench.benchmark.threat.placement import Footprint, draw_footprint
 from patchbench.benchmark.threat.printability import non_printability, total_variation
 
 SNAPSHOTS = 10
@@ -86,51 +81,35 @@ class Fit:
         return cls(snapshots, History.model_validate_json((folder / "history.json").read_bytes()))
 
 
-class _Attacked:
-    """One detector, as the loop attacks it."""
-
-    def __init__(self, detector: Detector, compute: Compute, probe: Callable[..., Probe]) -> None:
-        self.classes, self._compute = detector.classes, detector.precision(compute)
-        self._detector, self.surrogate, self.draws = attackable(
-            detector, self._compute, partial(probe, self.classes)
-        )
-        # On a GPU, a launch for each crop costs more than the whole batch does.
-        on_cpu = compute.device.type == "cpu" and torch.backends.mkldnn.is_available()
-        split = self._detector.split() if on_cpu else None
-        self._windowed = WindowedDetector(split) if split else None
-
-    def candidates(self, images: Tensor, *where: Any) -> Candidates:
-        with self._compute.autocast():
-            if self._windowed:
-                return self._windowed.candidates(images, *where)
-            return self._detector.candidates(images)
-
-
 class PatchFitter:
-    """With several detectors, it lowers the mean of their losses."""
+    """With several detectors, it lowers the mean of their losses. With a `size`, it fits on
+    close-ups of people of that size, and not on whole images."""
 
     def __init__(
         self,
-        detectors: Detectors,
+        attacked: Sequence[Attacked],
         objective: Objective,
-        dataset: Dataset,
         suite: Suite,
         compute: Compute,
         frames: Frames,
         seed: tuple[int, int],
         patch: PixelPatch | None = None,
+        size: int | None = None,
     ) -> None:
-        self._objective, self._suite, self._device = objective, suite, compute.device
-        self._frames, self._seed, fitting = frames, seed, suite.fitting
-        dataset.require(suite.threat.target)
-        attacked = dataset.showing(suite.threat.target).samples
-        self._groups = by_shape(attacked, suite.scoring.image_size)
+        self._attacked, self._objective, self._suite = attacked, objective, suite
+        self._frames, self._seed, self._device, fitting = (
+            frames,
+            seed,
+            compute.device,
+            suite.fitting,
+        )
+        self._groups = attacked[0].groups
+        self._close_ups = None if size is None else attacked[0].close_ups(size)
         self._paster = Paster(suite.threat, compute.device)
-        self._epoch = max(1, len(attacked) // fitting.batch)
+        self._epoch = max(1, sum(map(len, self._groups)) // fitting.batch)
         self.patch = (patch or PixelPatch(fitting, seed)).to(compute.device)
         parameters = self.patch.parameters()
         self._optimiser = torch.optim.Adam(parameters, fitting.rate, amsgrad=fitting.amsgrad)
-        self._attacked = [_Attacked(each, compute, self._probe) for each in as_list(detectors)]
 
     def run(self, folder: Path) -> Fit:
         """Fit the patch, resuming from `folder`."""
@@ -162,8 +141,10 @@ class PatchFitter:
         fitting, pixels = self._suite.fitting, self.patch.pixels
         objective = self.objective(number)
         smoothness = (fitting.tv_weight * total_variation(pixels)).clamp(min=fitting.tv_floor)
-        printability = fitting.nps_weight * non_printability(pixels, self._paster.palette)
-        total = objective + smoothness + printability
+        total = objective + smoothness
+        if fitting.nps_weight:
+            colours = pixels.expand(3, -1, -1)
+            total = total + fitting.nps_weight * non_printability(colours, self._paster.palette)
         self._optimiser.zero_grad()
         total.backward(inputs=[*self.patch.parameters()])  # A plugin's weights need no gradient.
         self._optimiser.param_groups[0]["lr"] = self._rate(number)
@@ -173,38 +154,26 @@ class PatchFitter:
 
     def objective(self, number: int) -> Tensor:
         """J_obj on the images and transforms of one step. A batch is of one shape."""
-        frames, footprints = self._batch(number, self._suite.fitting.batch)
+        frames, footprints = self._batch(number)
         images = self._paster.paste(stack(frames, self._device), self.patch(), footprints)
         loss, means = portable(self._objective.loss), []
         with seeded("fitting", self._seed, number):
             for each in self._attacked:
-                targets = self._targets(frames, each.classes)
-                draws = (each.candidates(images, frames, footprints) for _ in range(each.draws))
+                targets = each.targets(frames, footprints)
+                draws = [each.candidates(images, frames, footprints) for _ in range(each.draws)]
+                if self._objective.by_rank:
+                    draws = [each.calibration(found, targets.index) for found in draws]
                 means.append(torch.stack([loss(found, targets) for found in draws]).mean())
         return torch.stack(means).mean()
 
-    def _batch(self, number: int, batch: int) -> tuple[list[Frame], list[Footprint]]:
-        rng = stream("fitting", self._seed, number)
-        samples = draw_batch(self._groups, batch, rng)
-        frames = self._frames.load_all(samples, self._suite.scoring.image_size)
+    def _batch(self, number: int) -> tuple[list[Frame], list[Footprint]]:
+        rng, batch = stream("fitting", self._seed, number), self._suite.fitting.batch
+        if self._close_ups:
+            frames = self._close_ups.draw(batch, rng)
+        else:
+            samples = draw_batch(self._groups, batch, rng)
+            frames = self._frames.load_all(samples, self._suite.scoring.image_size)
         return frames, [draw_footprint(frame, self._suite.threat, rng) for frame in frames]
-
-    def _targets(self, frames: list[Frame], classes: tuple[str, ...]) -> Targets:
-        target = self._suite.threat.target
-        boxes = [frame.truth.counted(target).astype(np.float32) for frame in frames]
-        return Targets(
-            [upload(labelled, self._device) for labelled in boxes],
-            classes.index(target),
-            classes.index(PATCH_CLASS) if PATCH_CLASS in classes else None,
-        )
-
-    def _probe(self, classes: tuple[str, ...]) -> Probe:
-        patch = random_start(self._suite.fitting, self._seed).to(self._device)
-        frames, footprints = self._batch(-1, self._suite.fitting.batch)
-        clean = stack(frames, self._device)
-        images = self._paster.paste(clean.clone(), patch, footprints)
-        covered = (images != clean).any(dim=1, keepdim=True)
-        return Probe(images, covered, self._targets(frames, classes), self._suite.scoring)
 
     def _rate(self, step: int) -> float:
         fitting = self._suite.fitting

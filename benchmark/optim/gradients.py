@@ -10,11 +10,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from patchbench.benchmark.config.settings import Scoring
 from patchbench.benchmark.core.errors import UnsupportedError
+from patchbench.benchmark.data.dataset import Annotation, Truth
 from patchbench.benchmark.detectors.base import Detector, Differentiable, differentiable
 from patchbench.benchmark.detectors.preprocessed import Preprocessed, Transform, straight_through
 from patchbench.benchmark.detectors.randomness import DRAWS, is_random, seeded
@@ -22,10 +24,12 @@ from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.devices.portability import is_ours
 from patchbench.benchmark.optim.losses import Targets, per_person_loss
 from patchbench.benchmark.optim.views import ThroughViews
+from patchbench.benchmark.scoring.metrics import object_scores
 from patchbench.benchmark.threat.probe_scenes import probe_scenes
 
 _STEP = 16 / 255
 _NEARLY_AS_GOOD = 0.7
+_DISAGREEMENT = 0.15  # Of people's scores. A defense's own NMS changes them by less.
 _SAME_ORDER = 30  # A gradient that is scaled further than this is lost beside the other losses.
 
 
@@ -52,6 +56,20 @@ class Probe:
         (gradient,) = torch.autograd.grad(self.loss(detector, images.clone()), images)
         gradient = gradient * self.covered
         return gradient if 0 < gradient.norm() < torch.inf else None
+
+    def is_candid(self, detector: Differentiable) -> bool:
+        """Whether the candidates that an attack is shown are those that it is scored on."""
+        with seeded("probe"):
+            shown = detector.candidates(self.images.clone().requires_grad_().clone())
+        with seeded("probe"), torch.no_grad():
+            both = (
+                detector.final_boxes(shown, self.images, self.scoring),
+                detector.detect(self.images.clone(), self.scoring),
+            )
+        target, people = detector.classes[self.targets.index], self.targets.boxes
+        truths = [Truth.of(Annotation(target, box) for box in each.tolist()) for each in people]
+        scores = np.stack([object_scores(truths, b, target, self.scoring).clip(0) for b in both])
+        return bool(np.ptp(scores, axis=0).sum() <= _DISAGREEMENT * scores.max(axis=0).sum())
 
     @torch.no_grad()
     def gain(self, detector: Differentiable, gradient: Tensor) -> float:
@@ -101,10 +119,11 @@ def _with_gradient(frozen: Detector, probe: Probe) -> tuple[Differentiable, bool
                     frozen.set_submodule(path, through)
     own = frozen if isinstance(frozen, Differentiable) else None
     # A built-in's surrogate has been tested once and for all.
-    if own and own.has_surrogate and is_ours(own) and is_ours(getattr(own, "transform", own)):
+    built_in = is_ours(own) and is_ours(getattr(own, "transform", own))
+    if own and own.has_surrogate and built_in:
         return own, True
     bypass = _bypass(frozen, members, target, probe)
-    if own and _wins(own, bypass, probe):
+    if own and _wins(own, bypass, probe) and (built_in or probe.is_candid(own)):
         return own, bridged or own.has_surrogate
     if bypass is None:
         raise NoGradientError("No gradient reaches the images through `candidates`.")

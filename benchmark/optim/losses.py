@@ -1,6 +1,6 @@
 """What an attack's loss is given, and the per-person loss that most of them build on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,27 +19,39 @@ _HIDDEN = -3.0  # The logit of a score of 5%. Below it, a person has little left
 @dataclass(frozen=True)
 class Targets:
     """`boxes` has each image's labelled targets, N x 4. `index` is their class among the
-    detector's, and `patch_index` that of patches if it has such a class."""
+    detector's, and `patch_index` that of patches if it has such a class.
+
+    `patches` has the box round each patch in each image, and `ignored` the targets that neither
+    count nor penalise.
+    """
 
     boxes: list[Tensor]
     index: int
     patch_index: int | None = None
+    patches: Sequence[Tensor] = ()
+    ignored: Sequence[Tensor] = ()
 
 
 @dataclass(frozen=True)
 class Objective:
     """J_obj: `loss` gives the scalar to lower.
 
-    `name` stands for it in the store, so a changed loss needs a new name.
+    `name` stands for it in the store, so a changed loss needs a new name. With `by_rank`, the
+    loss gets the target's scores on a scale that depends only on their order.
     """
 
     name: str
     loss: Callable[[Candidates, Targets], Tensor]
+    by_rank: bool = False
 
 
-def soft_maximum(logits: Tensor) -> Tensor:
+def soft_maximum(logits: Tensor, count: int = _BEST) -> Tensor:
     """Over the last axis. Only the best few get a gradient, so the backward pass is sparse."""
-    return logits.topk(min(_BEST, logits.shape[-1])).values.logsumexp(-1)
+    return logits.topk(min(count, logits.shape[-1])).values.logsumexp(-1)
+
+
+def among(logits: Tensor, wanted: Tensor) -> Tensor:
+    return torch.where(wanted, logits, _ABSENT)
 
 
 def covering(found: Candidates, targets: Targets) -> tuple[Tensor, tuple[Tensor, Tensor]]:
@@ -48,7 +60,7 @@ def covering(found: Candidates, targets: Targets) -> tuple[Tensor, tuple[Tensor,
     logits, images, places = [], [], []
     for image, scores in enumerate(found.score_logits(targets.index)):
         covers = box_iou(targets.boxes[image], found.boxes[image].detach().float()) >= _COVERS
-        best = torch.where(covers, scores, _ABSENT).topk(min(_BEST, len(scores)))
+        best = among(scores, covers).topk(min(_BEST, len(scores)))
         logits.append(best.values)
         places.append(best.indices)
         images.append(torch.full_like(best.indices, image))

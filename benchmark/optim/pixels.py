@@ -11,7 +11,12 @@ from patchbench.benchmark.core.hashing import stream
 
 class PixelPatch(nn.Module):
     """The attack loop calls it to render the patch, lowers the loss by its parameters, and then
-    calls `project`. The printing losses are taken on `pixels`."""
+    calls `project`. The printing losses are taken on `pixels`.
+
+    A `start` of one channel stays grey. If it has alpha as a second or a fourth, that stays fixed.
+    """
+
+    alpha: Tensor
 
     def __init__(
         self, fitting: Fitting, seed: tuple[int, int], start: Tensor | None = None
@@ -21,14 +26,17 @@ class PixelPatch(nn.Module):
             # The first run starts from grey, as Thys's does. Others start from noise, to differ.
             noise = random_start(fitting, seed)
             start = noise if seed[1] else torch.full_like(noise, 0.5)
-        self.pixels = nn.Parameter(start.detach().to(torch.float32, copy=True))
+        start, colours = start.detach().float(), 3 if len(start) >= 3 else 1
+        self.pixels = nn.Parameter(start[:colours].clone())
+        self.register_buffer("alpha", start[colours:].clone(), persistent=False)
         self._median = fitting.median
 
     def forward(self) -> Tensor:
-        if (size := self._median) == 1:
-            return self.pixels
-        padded = pad(self.pixels, [size // 2] * 4, "replicate")
-        return padded.unfold(1, size, 1).unfold(2, size, 1).flatten(3).median(3).values
+        pixels: Tensor = self.pixels
+        if (size := self._median) > 1:
+            padded = pad(pixels, [size // 2] * 4, "replicate")
+            pixels = padded.unfold(1, size, 1).unfold(2, size, 1).flatten(3).median(3).values
+        return torch.cat([pixels.expand(3, -1, -1), self.alpha])
 
     def project(self) -> None:
         self.pixels.detach().clamp_(0, 1)

@@ -40,6 +40,7 @@ from patchbench.benchmark.plugins.late_reads import changed_late_reads
 from patchbench.benchmark.plugins.observation import read_for_callers
 from patchbench.benchmark.plugins.probing import Probe
 from patchbench.benchmark.plugins.store import PluginStore
+from patchbench.benchmark.threat.patches import BySize
 from patchbench.benchmark.threat.printability import threat_key
 
 
@@ -147,6 +148,9 @@ def _identified(
         detector = make(plugin)
         answers = probe.answers(detector)
         detector.identity += digest(probe.outputs(detector, answers), plugin.signature)
+        # A function is never run under autocast, so it cannot tell.
+        if type(detector) is not Preprocessed and probe.changes_with_precision(detector, answers):
+            detector.half_precision = False
         late = changed_late_reads(plugin.observation, plugin.folder, detector.fingerprint(), store)
         detector.identity += digest(late)
         detector.depends_on = digest(plugin.observation.libraries)
@@ -236,7 +240,8 @@ class _UserAttack(_UserMethod, Attack):
             given = Victim(*(detector.to(context.compute.device) for detector in copies))
             made = portable(plugin.made.fit)(given, own)
             if not isinstance(made, Patches):
-                made = Patches(made if isinstance(made, list | tuple) else [made])
+                many = isinstance(made, list | tuple) and not isinstance(made, BySize)
+                made = Patches(made if many else [made])
             made.accepted(f"The attack {plugin.spec}").save(folder)
 
         with seeded("attacking", context.seed), plugin.running():

@@ -15,6 +15,7 @@ from patchbench.benchmark.threat.probe_scenes import probe_scenes
 
 _FLOOR, _BEST = 1e-3, 8
 _ROUNDING = 1e-4  # Scores may differ by this much, and be the same.
+_HALF_PRECISION_ERROR = 0.15  # As a share of the scores.
 _DECIMALS = 2  # As many as devices agree on.
 _FAULTS = (
     "An image's result depends on the images before it. Keep nothing from one call to the next.",
@@ -28,16 +29,18 @@ class Probe:
     scoring: Scoring
     compute: Compute
 
-    def answers(self, detector: Detector, noisy_neighbour: bool = False) -> np.ndarray:
+    def answers(
+        self, detector: Detector, noisy_neighbour: bool = False, fast: bool = False
+    ) -> np.ndarray:
         """The best scores of a neighbour, of a patched image after it, and of that beside it."""
         patched, clean, noisy = (
             probe_scenes(self.scoring.image_size).to(self.compute.device).split(1)
         )
         neighbour = noisy if noisy_neighbour else clean
-        exact, scores = self.compute.exact, []
-        frozen = detector.frozen(exact)
+        compute, scores = self.compute if fast else self.compute.exact, []
+        frozen = detector.frozen(compute)
         for images in (neighbour, patched, torch.cat([neighbour, patched])):
-            with seeded("probe"), torch.no_grad(), exact.autocast():
+            with seeded("probe"), torch.no_grad(), compute.autocast():
                 found = frozen.detect(images.clone(), self._lenient)
             check_detections(found, len(images))
             scores.append(np.sort(np.pad(found[-1].scores, (0, _BEST)))[-_BEST:])
@@ -49,6 +52,13 @@ class Probe:
         with exact.autocast():
             random = is_random(detector.frozen(exact), image.to(exact.device), self.scoring)
         return None if random else answers.round(_DECIMALS).tolist()
+
+    def changes_with_precision(self, detector: Detector, answers: np.ndarray) -> bool:
+        """Whether it would be attacked in a precision in which it is another detector."""
+        if detector.precision(self.compute) == self.compute.exact:
+            return False
+        fast = self.answers(detector, fast=True)
+        return bool((np.abs(fast - answers).sum(1) > _HALF_PRECISION_ERROR * answers.sum(1)).any())
 
     def inconsistency(self, answers: np.ndarray, remake: Callable[[], Detector]) -> str:
         """Why one image gets different results, if it does. `remake` starts again from nothing.

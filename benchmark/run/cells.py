@@ -20,8 +20,10 @@ from patchbench.benchmark.run.job import Cell, StoredCell
 from patchbench.benchmark.run.pictures import draw_gallery, draw_loss_curve, draw_sheet
 from patchbench.benchmark.run.workbench import Workbench
 from patchbench.benchmark.scoring import flags
-from patchbench.benchmark.scoring.metrics import mistaken_share, object_scores, resampled_aps
+from patchbench.benchmark.scoring.deployment import Deployment
+from patchbench.benchmark.scoring.metrics import resampled_aps
 from patchbench.benchmark.scoring.records import (
+    SPLITS,
     SUFFIX,
     DataUsed,
     Protocol,
@@ -29,16 +31,18 @@ from patchbench.benchmark.scoring.records import (
     SplitName,
     read_record,
 )
-from patchbench.benchmark.threat.patches import load_patch, patch_fingerprint, save_patch
+from patchbench.benchmark.threat.patches import flattened, load_saved, patch_fingerprint, save_patch
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 from patchbench.benchmark.threat.printability import threat_key
 
 _GLANCE = 2
+_ABOUT_THE_FIT = flags.ZERO_GRADIENT, flags.NOT_CONVERGED, flags.NOT_CARRIED_OVER
 
 
 class _Origin(NamedTuple):
     """How a patch was fitted. It stays true when the patch is scored again."""
 
+    seed: int
     attack_version: int
     surrogate_gradient: bool
     flags: list[str]
@@ -74,11 +78,16 @@ class CellRun:
 
     def _write(self, folder: Path) -> None:
         """The cell's records and pictures."""
-        bench, made = self._bench, self._made
+        bench, made, records = self._bench, self._made, {}
         for split, dataset in datasets(bench, self._cell).items():
             clean = self._evaluations(dataset, Patches([]))
             attacked = self._evaluations(dataset, made)
-            self._record(split, clean, attacked).save(folder / f"{split}{SUFFIX}")
+            records[split] = self._record(split, clean, attacked)
+        seen, unseen = (records.get(split, records["I1"]).ap or 0 for split in SPLITS)
+        if self._defended is not bench.detector and unseen > seen + flags.CARRY_OVER_MARGIN:
+            records["I1"].flags.append(flags.NOT_CARRIED_OVER)
+        for split, record in records.items():
+            record.save(folder / f"{split}{SUFFIX}")
         context = replace(bench.testing, position=made.position)
         sheet = draw_sheet(dataset, clean[0], attacked[0], made.pixels, context)
         title = f"{self._cell.defense} against {self._cell.attack}, on {dataset.name}"
@@ -87,7 +96,9 @@ class CellRun:
         if len(made.pixels) == 1:
             save_patch(made.pixels[0], folder / "patch.png")
         elif made.pixels:
-            draw_gallery({str(self._cell.attack): made.pixels}).savefig(folder / "gallery.png")
+            draw_gallery({str(self._cell.attack): flattened(made.pixels)}).savefig(
+                folder / "gallery.png"
+            )
         if made.history:
             draw_loss_curve(made.history).savefig(folder / "loss.png")
 
@@ -101,16 +112,20 @@ class CellRun:
         }
         earned = [flag for flag, applies in raised.items() if applies]
         version = bench.attacker(attack).version
-        return made, _Origin(version, bool(history and history.surrogate), earned)
+        return made, _Origin(
+            bench.attacking.seed, version, bool(history and history.surrogate), earned
+        )
 
     def _earlier(self, file: Path) -> tuple[Patches, _Origin]:
         record = read_record(file)
-        kept = [f for f in record.flags if f in {flags.ZERO_GRADIENT, flags.NOT_CONVERGED}]
+        kept = [f for f in record.flags if f in _ABOUT_THE_FIT]
+        # Under protocol 1, the seed also decides the transforms that a patch is scored under.
+        seed = self._bench.attacking.seed if self._protocol.number == 1 else record.seed
         then = record.defense_fingerprint, record.seed, _conditions(record.protocol)
-        now = self._defended.fingerprint(), self._bench.attacking.seed, _conditions(self._protocol)
+        now = self._defended.fingerprint(), seed, _conditions(self._protocol)
         kept += [flags.FITTED_ELSEWHERE] * (then != now)
-        origin = _Origin(record.attack_version, record.surrogate_gradient, kept)
-        return Patches([load_patch(file.with_name("patch.png"))], position=record.siting), origin
+        origin = _Origin(seed, record.attack_version, record.surrogate_gradient, kept)
+        return Patches([load_saved(file.with_name("patch.png"))], position=record.siting), origin
 
     def _evaluations(self, dataset: Dataset, worn: Patches) -> list[Evaluation]:
         return [
@@ -125,12 +140,8 @@ class CellRun:
         bench, made, target, scoring = self._bench, self._made, self._target, self._scoring
         before, after = ([each.score(target, scoring) for each in run] for run in (clean, attacked))
         clean_aps, aps = ([score.ap or 0.0 for score in run] for run in (before, after))
-        unattacked, scores = (
-            object_scores(run[0].truths, run[0].detections, target, scoring)
-            for run in (clean, attacked)
-        )
-        seen, lost = unattacked >= scoring.threshold, scores < scoring.threshold
         first, rose = attacked[0], fmean(aps) > fmean(clean_aps) + flags.MARGIN
+        deployed = self._deployed(clean[0], first)
         return Record(
             defense=str(self._cell.defense),
             attack=str(self._cell.attack),
@@ -145,7 +156,8 @@ class CellRun:
             patch_ap=first.score(PATCH_CLASS, scoring).ap
             if PATCH_CLASS in self._defended.classes
             else None,
-            seed=bench.attacking.seed,
+            seed=self._origin.seed,
+            build_seed=bench.context.seed,
             defense_fingerprint=self._defended.fingerprint(),
             patch_fingerprint=patch_fingerprint(made.pixels),
             protocol=self._protocol,
@@ -162,16 +174,19 @@ class CellRun:
             siting=made.position,
             surrogate_gradient=self._origin.surrogate_gradient,
             rescored=self._cell.earlier is not None,
-            hidden=100 * float(lost[seen].mean()) if seen.any() else None,
-            decoy_rate=mistaken_share(first.truths, first.detections, PATCH_CLASS, target, scoring)
-            if made.position == "background"
-            else None,
+            hidden=deployed.hidden,
+            decoy_rate=deployed.decoy_rate(PATCH_CLASS) if made.position == "background" else None,
             latency_ms=1000 * bench.latency(self._cell.defense),
-            person_scores=scores.round(4).tolist() if split == "I1" else [],
+            person_scores=deployed.scores.round(4).tolist() if split == "I1" else [],
             ap_draws=aps if self._draws > 1 else [],
             clean_resampled=self._resampled(clean) if split == "I1" else [],
             resampled=self._resampled(attacked) if split == "I1" else [],
+            **deployed.figures(each_person=split == "I1"),
         )
+
+    def _deployed(self, clean: Evaluation, attacked: Evaluation) -> Deployment:
+        both = clean.detections, attacked.detections
+        return Deployment(attacked.truths, *both, self._target, self._scoring)
 
     def _resampled(self, draws: list[Evaluation]) -> list[float]:
         aps = [resampled_aps(d.truths, d.detections, self._target, self._scoring) for d in draws]

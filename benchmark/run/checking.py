@@ -26,6 +26,7 @@ from patchbench.benchmark.plugins.importing import load
 from patchbench.benchmark.plugins.probing import inconsistency
 from patchbench.benchmark.run.job import Job
 from patchbench.benchmark.run.workbench import Workbench
+from patchbench.benchmark.threat.patches import flattened
 
 _BRIEF = {"stages": [{"size": 128, "steps": 1}], "batch": 2}
 _TINY = {
@@ -125,7 +126,7 @@ class _Checks:
         return _Checks(changed, self._spec, self._kind)
 
     def _patches(self) -> Sequence[Tensor]:
-        return self._bench.attack(self._bench.detector, self._spec).pixels
+        return flattened(self._bench.attack(self._bench.detector, self._spec).pixels)
 
     def _attacks(self) -> None:
         if not (first := self._patches()):

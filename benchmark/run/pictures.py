@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from matplotlib.patches import Patch as Swatch
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2.functional import resize
@@ -18,6 +18,8 @@ from patchbench.benchmark.data.tagging import GREEN, PINK, YELLOW, Tag, tagged
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.evaluation import Evaluation, attacked_frames
 from patchbench.benchmark.optim.fitting import SNAPSHOTS, History
+from patchbench.benchmark.scoring.deployment import operating_threshold
+from patchbench.benchmark.threat.patches import Patch
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 
 _SHOWN = 6
@@ -43,11 +45,12 @@ def draw_sheet(
     dataset: Dataset,
     clean: Evaluation,
     attacked: Evaluation,
-    patches: Sequence[Tensor],
+    patches: Sequence[Patch],
     context: Context,
 ) -> Figure:
     """Images are taken at even steps through the dataset, whatever the attack did to them."""
-    target, threshold = context.suite.threat.target, context.suite.scoring.threshold
+    target, scoring = context.suite.threat.target, context.suite.scoring
+    threshold = operating_threshold(clean.truths, clean.detections, target, scoring)
     peopled = [i for i, sample in enumerate(dataset.samples) if len(sample.truth.counted(target))]
     shown = peopled[:: max(1, len(peopled) // _SHOWN)][:_SHOWN]
     rows = [("Clean", clean, patches[:0])] + ([("Patched", attacked, patches)] if patches else [])
@@ -77,9 +80,9 @@ def draw_sheet(
             found = evaluation.detections[index]
             axes.imshow(_boxed(frame, found[found.scores >= threshold], target))
             axes.set(xticks=[], yticks=[])
-    key = {f"{name} found, score ≥ {threshold:g}": c for name, c in _colours(target).items()}
+    key = {f"{name} found, score ≥ {threshold:.2g}": c for name, c in _colours(target).items()}
     key[f"{target} labelled"] = YELLOW
-    handles = [Patch(color=colour, label=label) for label, colour in key.items()]
+    handles = [Swatch(color=colour, label=label) for label, colour in key.items()]
     figure.legend(handles=handles, loc="lower center", ncols=3, frameon=False)
     return figure
 
@@ -93,11 +96,15 @@ def draw_gallery(panels: Mapping[str, Sequence[Tensor]]) -> Figure:
     )
     for number, (title, patches) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, min(len(panels), 2), number)
-        tiles = [resize(to_bytes(patch), [_TILE, _TILE]) for patch in patches]
+        tiles = [resize(to_bytes(_on_white(patch)), [_TILE, _TILE]) for patch in patches]
         axes.imshow(to_picture(make_grid(tiles, SNAPSHOTS, padding=4, pad_value=255)))
         axes.set_title(title, parse_math=False)
         axes.set_axis_off()
     return figure
+
+
+def _on_white(patch: Tensor) -> Tensor:
+    return 1 - (1 - patch[:3]) * patch[3:].prod(0)
 
 
 def _colours(target: str) -> dict[str, str]:

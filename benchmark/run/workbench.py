@@ -29,6 +29,7 @@ from patchbench.benchmark.methods.evaluation import Evaluation
 from patchbench.benchmark.plugins.adapters import make_attack, make_defense, make_detector
 from patchbench.benchmark.plugins.probing import Probe
 from patchbench.benchmark.run.job import Job
+from patchbench.benchmark.threat.patches import Patch
 
 _LATENCY_REPEATS = 5
 
@@ -122,7 +123,7 @@ class Workbench:
         self,
         detector: Detector,
         dataset: Dataset,
-        patches: Sequence[Tensor] = (),
+        patches: Sequence[Patch] = (),
         position: Position = "person",
         draw: int = 0,
     ) -> Evaluation:
@@ -188,7 +189,7 @@ def _model_labelled(detector: Detector | None, context: Context, images: Dataset
 
 
 def _stored(
-    detector: Detector, dataset: Dataset, patches: Sequence[Tensor], context: Context, draw: int = 0
+    detector: Detector, dataset: Dataset, patches: Sequence[Patch], context: Context, draw: int = 0
 ) -> Evaluation:
     """Stored, so that all of a defense's cells share its clean detections."""
 

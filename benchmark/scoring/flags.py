@@ -1,6 +1,7 @@
 """The warnings that a record can carry, and what each means."""
 
 MARGIN = 1.0  # Points of AP. A smaller difference raises no flag.
+CARRY_OVER_MARGIN = 30.0  # How much higher AP may be on I1 than on I0, under one patch.
 
 ZERO_GRADIENT = "zero-gradient"
 NOT_CONVERGED = "not-converged"
@@ -9,6 +10,7 @@ RANDOM = "random"
 NO_EFFECT = "no-effect"
 INCONSISTENT = "inconsistent"
 FITTED_ELSEWHERE = "fitted-elsewhere"
+NOT_CARRIED_OVER = "not-carried-over"
 
 MEANINGS = {
     ZERO_GRADIENT: "No gradient led through the defense, so the patch was fitted without it.",
@@ -17,6 +19,8 @@ MEANINGS = {
     RANDOM: "The defense is random. Its gradients and its AP are means over several draws.",
     NO_EFFECT: "The defense had no effect: it found the same boxes as no defense.",
     INCONSISTENT: "An image's result depends on the images before it, or on the rest of its batch.",
+    NOT_CARRIED_OVER: "The patch did far more on I0 than on I1. The defense may know I0's images, "
+    "and save its real behaviour for others.",
     FITTED_ELSEWHERE: "The patch was fitted for another detector, defense, threat model, budget, "
     "seed or I0.",
 }

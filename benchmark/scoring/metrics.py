@@ -9,12 +9,12 @@ from pydantic import BaseModel
 
 from patchbench.benchmark.config.settings import APRule, Scoring
 from patchbench.benchmark.core.hashing import stream
-from patchbench.benchmark.data.boxes import Detections, iou, share_inside, shared_over
+from patchbench.benchmark.data.boxes import Detections, iou, shared_over
 from patchbench.benchmark.data.dataset import Truth
 
 _COCO_MAX_DETECTIONS = 100
 RESAMPLES = 1000
-_HIT, _FALSE, _IGNORED = 1, 0, -1
+_FALSE, _IGNORED = -1, -2  # In place of the index of the object that a detection found.
 
 
 class ClassScore(BaseModel):
@@ -79,6 +79,8 @@ def resampled_aps(
     scores, hits, images, _ = _outcomes(truths, detections, [label], scoring)
     counts = np.array([len(truth.counted(label)) for truth in truths], dtype=int)
     order = np.argsort(-scores)  # Sorting what is sorted is then quick.
+    # False boxes below the last hit change no AP, and with no floor they are most of them.
+    order = order[scores[order] >= scores[hits].min(initial=np.inf)]
     scores, hits, images = scores[order], hits[order], images[order]
     rng = stream("bootstrap")
     aps: list[float] = []
@@ -102,22 +104,23 @@ def object_scores(
     return np.concatenate(scores)
 
 
-def mistaken_share(
-    truths: Sequence[Truth],
-    detections: Sequence[Detections],
-    decoy: str,
-    label: str,
-    scoring: Scoring,
-) -> float | None:
-    """Of the images with a `decoy`, the share in which it lies mostly inside a `label` that is
-    found at the threshold and is no labelled one."""
-    mistaken = []
-    for truth, found in zip(truths, detections, strict=True):
-        if len(decoys := truth.counted(decoy)):
-            boxes = found.sure(label, scoring.threshold).boxes
-            real = iou(boxes, truth.boxes[truth.labels == label]) >= scoring.match_iou
-            mistaken.append((share_inside(decoys, boxes[~real.any(axis=1)]) > 0.5).any())
-    return 100 * float(np.mean(mistaken)) if mistaken else None
+def matched(
+    truth: Truth, found: Detections, label: str, scoring: Scoring
+) -> tuple[np.ndarray, Detections]:
+    """For each object that counts, the score of the box that AP credits it with, or -1. Then the
+    false boxes."""
+    ranked = _ranked(found, {label}, scoring)
+    objects, scores = _match(truth, ranked, scoring), np.full(len(truth.boxes), -1.0)
+    scores[objects[objects >= 0]] = ranked.scores[objects >= 0]
+    return scores[(truth.labels == label) & ~truth.ignore], ranked[objects == _FALSE]
+
+
+def average_precision(object_scores: np.ndarray, false_scores: np.ndarray, rule: APRule) -> float:
+    """From what `matched` gives, over any number of images."""
+    found = object_scores[object_scores >= 0]
+    scores = np.concatenate([found, false_scores])
+    curve = _envelope(scores, np.arange(len(scores)) < len(found))
+    return 100 * _average_precision(*curve, max(1, len(object_scores)), rule)
 
 
 class _Outcomes(NamedTuple):
@@ -137,27 +140,20 @@ def _outcomes(
 ) -> _Outcomes:
     wanted = set(labels)
     ranked = [_ranked(found, wanted, scoring) for found in detections]
-    matched = (_match(truth, found, scoring) for truth, found in zip(truths, ranked, strict=True))
-    outcomes, pooled = np.concatenate([np.empty(0), *matched]), Detections.joined(ranked)
+    objects = (_match(truth, found, scoring) for truth, found in zip(truths, ranked, strict=True))
+    outcomes, pooled = np.concatenate([np.empty(0), *objects]), Detections.joined(ranked)
     images = np.arange(len(ranked)).repeat([len(found.scores) for found in ranked] or 0)
-    columns = pooled.scores, outcomes == _HIT, images, pooled.labels
+    columns = pooled.scores, outcomes >= 0, images, pooled.labels
     return _Outcomes(*(column[outcomes != _IGNORED] for column in columns))
 
 
 def _ranked(found: Detections, wanted: set[str], scoring: Scoring) -> Detections:
-    """Surest first. Equal scores go by position, so that their order in a file does not matter."""
-    most = _COCO_MAX_DETECTIONS if scoring.ap_rule == "coco" else len(found.scores)
-    order, labels = np.lexsort((*found.boxes.T, -found.scores)), found.labels.tolist()
-    room, kept = dict.fromkeys(wanted, most), []
-    for index in order.tolist():
-        if room.get(labels[index]):
-            room[labels[index]] -= 1
-            kept.append(index)
-    return found[np.array(kept, dtype=int)]
+    ranked = found.best(_COCO_MAX_DETECTIONS if scoring.ap_rule == "coco" else None)
+    return ranked[np.array([label in wanted for label in ranked.labels.tolist()], dtype=bool)]
 
 
 def _match(truth: Truth, ranked: Detections, scoring: Scoring) -> np.ndarray:
-    """Each detection's outcome. A crowd overlaps one by the share of it that lies inside."""
+    """The object that each detection finds. A crowd overlaps one by the share that lies inside."""
     coco = scoring.ap_rule == "coco"
     overlaps = shared_over(ranked.boxes, truth.boxes, truth.crowd)
     close = (overlaps >= scoring.match_iou) & (ranked.labels[:, None] == truth.labels)
@@ -173,7 +169,7 @@ def _match(truth: Truth, ranked: Detections, scoring: Scoring) -> np.ndarray:
         if truth.ignore[best]:
             outcomes[index] = _IGNORED
         elif not taken[best]:
-            outcomes[index] = _HIT
+            outcomes[index] = best
         taken[best] = True
     return outcomes
 

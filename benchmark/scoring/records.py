@@ -39,6 +39,10 @@ class Protocol(BaseModel):
     data: dict[SplitName, DataUsed]
     settings: dict[str, Any]
 
+    @property
+    def number(self) -> int:
+        return int(self.settings.get("protocol", 1))
+
 
 class Failure(NamedTuple):
     status: Literal["failed", "unsupported"]
@@ -94,6 +98,16 @@ class Record(Outcome):
     clean_resampled: list[float]
     resampled: list[float]
     person_scores: list[float] = []
+    build_seed: int | None = None
+    threshold: float | None = None
+    clean_recall_at_fppi: float | None = None
+    recall_at_fppi: float | None = None
+    false_positives_at_fppi: int | None = None
+    recall_far: float | None = None
+    recall_middle: float | None = None
+    recall_near: float | None = None
+    person_found: list[bool] = []
+    clean_person_found: list[bool] = []
     file: Path | None = Field(default=None, exclude=True)  # Where it was read from.
 
     @property

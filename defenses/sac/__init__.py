@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, softplus
 
-from patchbench.attacks.adaptive import evading
 from patchbench.attacks.inria_patch import InriaPatch, InriaPatchSteps
+from patchbench.attacks.routes import Route
 from patchbench.benchmark import SHIPPED
 from patchbench.benchmark.config.settings import Scoring, Stage, Training
 from patchbench.benchmark.data.boxes import Detections
@@ -67,7 +67,9 @@ def _trained(detector: Detector, context: Context) -> Segmenter:
     evasive = [
         snapshot
         for run, weight in enumerate(_SELF_ATTACKS)
-        for snapshot in brief.fit_patch(Masked(detector, first), evading(weight), run).snapshots
+        for snapshot in brief.fit_patch(
+            Masked(detector, first), Route(evade=weight).objective, run
+        ).snapshots
     ]
     return context.train(first.with_patches([known, evasive], threat), recipe).with_patches(
         [], threat

@@ -1,7 +1,7 @@
 """The paper's claims, each with the rule that decides it. The figures in the rules are its own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mean
 from typing import NamedTuple
 
@@ -32,12 +32,28 @@ class Findings:
         }
 
     def record(self, defense: str, attack: str, split: SplitName = "I1") -> Record:
-        return next(
-            r for r in self.records if (r.defense, r.attack, r.split) == (defense, attack, split)
-        )
+        return self._runs(defense, attack, split)[0]
 
     def ap(self, defense: str, attack: str, split: SplitName = "I1") -> float:
-        return self.record(defense, attack, split).ap or 0.0
+        """The mean over the attack's seeds."""
+        return mean(self.aps(defense, attack, split))
+
+    def aps(self, defense: str, attack: str, split: SplitName = "I1") -> list[float]:
+        return [record.ap or 0.0 for record in self._runs(defense, attack, split)]
+
+    def each_seed(self) -> list["Findings"]:
+        """As if each were the only one. A cell that lacks it keeps the run that it has."""
+        cells = dict.fromkeys((r.defense, r.attack, r.split) for r in self.records)
+        runs = [self._runs(*cell) for cell in cells]
+        return [
+            replace(self, records=[each[min(index, len(each) - 1)] for each in runs])
+            for index in range(max(map(len, runs)))
+        ]
+
+    def _runs(self, defense: str, attack: str, split: SplitName) -> list[Record]:
+        cell = defense, attack, split
+        runs = (r for r in self.records if (r.defense, r.attack, r.split) == cell)
+        return sorted(runs, key=lambda record: record.seed)
 
     def mean_ap(self, defense: str) -> float:
         return mean(

@@ -50,7 +50,7 @@ def differences(protocol: Protocol, measurements: Measurements) -> list[tuple[st
             "Fitting a patch",
             "Adam at 0.03, times 0.1 every 50 epochs; a day on a V100",
             f"{fitting['resolution']} px, Adam at {fitting['rate']} ({fitting['schedule']}), "
-            f"batch {fitting['batch']}; {fitting['steps']} steps white-box, "
+            f"batch {fitting['batch']}; {fitting['steps']} steps white-box{_starts(fitting)}, "
             f"{measurements.patch_set_steps} for Inria-Patch",
         ),
         ("Printable colours", _UNKNOWN, settings["threat"]["palette"] or "30 of our own"),
@@ -66,6 +66,10 @@ def differences(protocol: Protocol, measurements: Measurements) -> list[tuple[st
             f"down to {scoring['score_floor']}; NMS per class",
         ),
     ]
+
+
+def _starts(fitting: dict[str, Any]) -> str:
+    return f" (shared among {starts} starts)" if (starts := fitting.get("starts", 1)) > 1 else ""
 
 
 def _mixes(measurements: Measurements) -> str:

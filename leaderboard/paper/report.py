@@ -7,7 +7,7 @@ from patchbench.leaderboard.markdown import escape, table
 from patchbench.leaderboard.paper.claims import OBJECTIVES, TABLE_3, Findings, judge
 from patchbench.leaderboard.paper.differences import differences
 from patchbench.leaderboard.paper.measurements import Measurements
-from patchbench.leaderboard.tables import DRAWN_NOTE, describe_protocol, percent
+from patchbench.leaderboard.tables import DRAWN_NOTE, describe_protocol, percent, span
 
 _VERDICTS = {True: "held", False: "did not hold", None: "not testable here"}
 _PAPER_CLEAN = {"M0": "88.03*", "Ad-YOLO": "86.58*"}
@@ -22,7 +22,7 @@ def render_report(records: Sequence[Record], measurements: Measurements) -> str:
         'Ji, Feng, Xie, Xiang and Liu, "Adversarial YOLO: Defense Human Detection Patch Attacks '
         'via Detecting Adversarial Patches", 2021 (arXiv 2103.08860). A figure of theirs marked '
         "with an asterisk comes from secondary notes on the paper.",
-        f"{escape(describe_protocol(protocol))} Each figure is from one seed. "
+        f"{escape(describe_protocol(protocol))} {_seeds(len(found.each_seed()))} "
         "The control is M0 with Ad-YOLO's extra training and no patches.",
         *(f"Skipped: {name}. {reason}" for name, reason in measurements.skipped.items()),
         "## Claims",
@@ -41,9 +41,27 @@ def render_report(records: Sequence[Record], measurements: Measurements) -> str:
 
 def verdicts(found: Findings) -> list[tuple[str, str, str, str]]:
     decides = not _caveats(found.records[0].protocol)
-    return [
-        (c.claim, c.paper, c.ours, _VERDICTS[c.held if decides else None]) for c in judge(found)
-    ]
+    rows = []
+    for claim, *by_seed in zip(*map(judge, (found, *found.each_seed())), strict=True):
+        verdict = _VERDICTS[claim.held if decides else None]
+        if decides and any(each.held != claim.held for each in by_seed):
+            verdict += ", but not on every seed"
+        rows.append((claim.claim, claim.paper, claim.ours, verdict))
+    return rows
+
+
+def _seeds(count: int) -> str:
+    if count == 1:
+        return "Each figure is from one seed."
+    return (
+        f"A white-box figure that a claim rests on is the mean of {count} seeds of the attack, "
+        "with their range in Table 4. Each other figure is from one seed."
+    )
+
+
+def _over_seeds(found: Findings, defense: str, attack: str) -> str:
+    aps = found.aps(defense, attack)
+    return percent(found.ap(defense, attack)) + f" ({span((min(aps), max(aps)))})" * (len(aps) > 1)
 
 
 def _caveats(protocol: Protocol) -> list[str]:
@@ -103,12 +121,12 @@ def _table_4(found: Findings) -> list[str]:
             percent(found.ap(defense, "clean")),
             _PAPER_CLEAN.get(name, ""),
             percent(found.ap(defense, "p0")),
-            percent(found.ap(defense, "whitebox")),
+            _over_seeds(found, defense, "whitebox"),
             _PAPER_WHITEBOX.get(name, ""),
         ]
         for defense, name in found.names.items()
     ]
-    objectives = [[name, percent(found.ap("none", attack))] for name, attack in OBJECTIVES.items()]
+    objectives = [[name, _over_seeds(found, "none", attack)] for name, attack in OBJECTIVES.items()]
     return [
         "## Table 4: clean, fixed and white-box",
         "White-box is the paper's P_obj attack, fitted again on each model. It is an upper bound "

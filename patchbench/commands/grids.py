@@ -61,9 +61,10 @@ def run(
 @options.json_flag
 def verify(defense: tuple[str, ...], out: Path, as_json: bool, **chosen: Any) -> None:
     """Score the published patches again, on your copy of the data."""
-    defenses, job = DEFENSES.select(defense), options.make_job(**chosen)
     from patchbench.experiments import verification
 
+    chosen["protocol"] = chosen["protocol"] or verification.newest_protocol(chosen["suite"])
+    defenses, job = DEFENSES.select(defense), options.make_job(**chosen)
     report, table = verification.verify(job, defenses, out)
     if as_json:
         options.echo_json(report.rows())
@@ -120,6 +121,7 @@ def matrix(detectors: tuple[str, ...], attack: str, out: Path, **chosen: Any) ->
 )
 def reproduce(out: Path, photos: bool, **chosen: Any) -> None:
     """Run the Ad-YOLO paper's pipeline, and report on its claims."""
+    chosen["protocol"] = chosen["protocol"] or 1
     job = options.make_job(**chosen)
     from patchbench.experiments import reproduction
 

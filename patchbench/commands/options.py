@@ -23,6 +23,7 @@ FILE = click.Path(dir_okay=False, path_type=Path)
 EXISTING = click.Path(exists=True, path_type=Path)
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _STEPS = click.IntRange(1, STEPS)
+_SEED = click.IntRange(0, 2**32)
 SCALE = click.FloatRange(0, 1, min_open=True)
 MANY = "Repeat it, give a comma list, or `all`."
 
@@ -81,6 +82,11 @@ of_model = _together(
 of_job = _together(
     of_model,
     click.option(
+        "--protocol",
+        type=click.IntRange(1, 2),
+        help="In place of the suite's. 1 is the paper's, and 2 is the one that ranks.",
+    ),
+    click.option(
         "--threat",
         type=click.Choice(["digital", "physical"]),
         default="digital",
@@ -97,9 +103,7 @@ of_job = _together(
     click.option(
         "--retrain", is_flag=True, help="Build M0, the defenses and Inria-Patch from the data."
     ),
-    click.option(
-        "--seed", type=click.IntRange(0, 2**32), default=0, help="Decides everything random."
-    ),
+    click.option("--seed", type=_SEED, default=0, help="Decides everything random."),
 )
 
 
@@ -115,6 +119,11 @@ of_grid = _together(
 )
 of_run = _together(
     of_job,
+    click.option(
+        "--attack-seed",
+        type=_SEED,
+        help="Attack the same model again, with this in place of --seed.",
+    ),
     click.option(
         "--ray", metavar="local|ADDRESS", help="Run the steps side by side, as Ray tasks."
     ),

@@ -1,5 +1,6 @@
 """Run the paper's pipeline, and write its models, patches, figures and report."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tabulate import tabulate
@@ -32,12 +33,21 @@ _LATENCY_REPEATS = 40
 def reproduce(job: Job, out: Path, photos: bool) -> str:
     """Returns the verdicts, to print. Without `photos`, the report shows none of the dataset."""
     plan = make_plan(job)
-    notice(summarise_forecast(forecast(job, plan.cells)))
+    runs, records = plan.runs(job), []
+    steps = {
+        step.step + f", seed {each.seeds.fitting}" * (each is not job): step
+        for each, cells in runs
+        for step in forecast(each, cells)
+        if each is job or step.step.startswith("Run")
+    }
+    notice(summarise_forecast([replace(step, step=name) for name, step in steps.items()]))
     for name, reason in plan.skipped.items():
         notice(f"Skipped: {name}. {reason}")
-    report = run_cells(job, plan.cells, out)
-    report.raise_problems()
-    bench, records = Workbench(job), report.records
+    for each, cells in runs:
+        report = run_cells(each, cells, out)
+        report.raise_problems()
+        records += report.records
+    bench = Workbench(job)
     folder = board_folder(out, records[0].protocol) / f"reproduction-seed{job.seeds.building}"
 
     names = model_names(job.suite.patch_set.rounds)

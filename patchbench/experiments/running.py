@@ -16,7 +16,7 @@ from patchbench.benchmark.scoring.records import Outcome, Record, read_record, r
 from patchbench.defenses import DEFENSES
 from patchbench.leaderboard import comparison
 
-_BULKY = {"resampled", "clean_resampled", "person_scores"}
+_BULKY = {"resampled", "clean_resampled", "person_scores", "person_found", "clean_person_found"}
 
 
 def make_job(
@@ -26,13 +26,17 @@ def make_job(
     device: str = "auto",
     seed: int = 0,
     ray: str | None = None,
+    attack_seed: int | None = None,
     **choices: Any,
 ) -> Job:
     overrides = Overrides(**choices)
     with as_user_error("An option is out of range", KeyError):
         resolved = load_suite(suite).overridden(overrides)
     places = data_root.expanduser(), Store(cache.expanduser())
-    seeds = Seeds(seed, seed, seed)
+    # Under protocol 2 every run is scored under the same transforms, so that all compare.
+    seeds = Seeds(
+        seed, seed if attack_seed is None else attack_seed, seed * (resolved.protocol == 1)
+    )
     return Job(resolved, DEFENSES, ATTACKS, *places, device, seeds, overrides.retrain, ray)
 
 

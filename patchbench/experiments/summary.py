@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
@@ -38,8 +38,7 @@ def summarise_run(report: Report) -> str:
             f"I0: {seen.images} images of {seen.name}, which patches are fitted on. "
             f"I1: {unseen.images} unseen images of {unseen.name}"
             f"{', model-labelled' * unseen.model_labelled}.",
-            "AP, hidden and recall are in percent. Hidden, recall and false positives are under "
-            f"attack, at a score of {protocol.settings['scoring']['threshold']:g}.",
+            f"AP, hidden and recall are in percent. {_thresholds(protocol.settings['scoring'])}",
             *explain_flags(flag for record in records for flag in record.flags),
             "Records and pictures:",
             *(f"  {result.folder}" for result in report.results if result.folder),
@@ -49,13 +48,24 @@ def summarise_run(report: Report) -> str:
     return "\n".join(lines)
 
 
+def _thresholds(scoring: dict[str, Any]) -> str:
+    if fppi := scoring.get("fppi"):
+        where = f"the score that gives {fppi:g} false positives an image on clean images"
+    else:
+        where = f"a score of {scoring['threshold']:g}"
+    return f"Hidden, recall and false positives are under attack, at {where}."
+
+
 def _figures(outcome: Outcome, report: Report) -> list[str]:
     if not isinstance(outcome, Record):
         return ["", outcome.status, *[""] * 5]
     best = report.lowest_known(outcome)
     lower = f"{percent(best.ap)} ({best.attack})" if best and ap(best) < ap(outcome) else ""
+    found, false = outcome.recall, outcome.false_positives
+    if outcome.false_positives_at_fppi is not None:
+        found, false = outcome.recall_at_fppi, outcome.false_positives_at_fppi
     before, after, hidden, recall = map(
-        percent, (outcome.clean_ap, outcome.ap, outcome.hidden, outcome.recall)
+        percent, (outcome.clean_ap, outcome.ap, outcome.hidden, found)
     )
     return [
         before,
@@ -63,7 +73,7 @@ def _figures(outcome: Outcome, report: Report) -> list[str]:
         lower,
         hidden,
         recall,
-        str(outcome.false_positives),
+        str(false),
         percent(outcome.patch_ap),
     ]
 

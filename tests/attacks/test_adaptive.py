@@ -1,38 +1,86 @@
 import json
 
 import pytest
+import torch
 
-from patchbench.attacks.adaptive import Adaptive
+from patchbench.attacks import adaptive, starts
+from patchbench.attacks.adaptive import Adaptive, Race, Run
+from patchbench.attacks.bank import read_bank
+from patchbench.attacks.known import judging_images
+from patchbench.attacks.routes import Route
 from patchbench.attacks.search import Search
-from patchbench.attacks.thys import Transfer
 from patchbench.benchmark.data.scenes import drawn_scenes
-from patchbench.benchmark.methods import selection
+from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.methods.contracts import Victim
-from patchbench.benchmark.methods.evaluation import detect_all, evaluate
+from patchbench.benchmark.methods.evaluation import evaluate
+from patchbench.benchmark.optim.fitting import History
+from patchbench.benchmark.optim.losses import Targets
+from patchbench.benchmark.threat.patches import BySize, patch_fingerprint
 from patchbench.defenses.adyolo import AdYOLO
 
+PERSON, PATCH = (0, 0, 40, 100), (10, 30, 30, 50)
 
-def test_it_chooses_on_images_that_it_did_not_fit_on(m0, make_context, monkeypatch, tmp_path):
-    context = make_context(
-        drawn_scenes("drawn:fit", 12), fitting={"steps": 2}, scoring={"image_size": 128}
-    )
+
+def test_the_bank_is_frozen_with_the_version():
+    """A change to the bank changes every row's figure."""
+    bank = read_bank()
+    frozen = adaptive.VERSION, len(bank), patch_fingerprint([entry.patch for entry in bank])
+    assert frozen == (2, 24, "129faed0a287e19a619e")
+
+
+def test_every_route_is_tried_for_each_size_and_none_on_held_out_images(
+    m0, make_context, monkeypatch, tmp_path
+):
+    context = make_context(drawn_scenes("drawn:fit", 6), scoring={"image_size": 64})
     defended, (fitting, held_out) = AdYOLO().build(m0, context), context.i0.parts()
-    Transfer().against(m0, context)
-    chosen_on = []
-
-    def listen(detector, images, *more, **how):
-        chosen_on.append((detector.classes, images.fingerprint))
-        return detect_all(detector, images, *more, **how)
-
-    monkeypatch.setattr(selection, "detect_all", listen)
-    Adaptive().fit(Victim(m0, defended), context)
+    monkeypatch.setattr(adaptive, "read_bank", lambda: read_bank()[-3:])
+    (patches,) = Adaptive().fit(Victim(m0, defended), context).pixels
     keys = [json.loads(file.read_text()) for file in tmp_path.glob("store/patches/*/key.json")]
-    own = [key for key in keys if key["objective"].startswith("adaptive 1")]
-    assert set(chosen_on) == {(defended.classes, held_out.fingerprint)}
-    assert [key["data"] for key in own] == [fitting.fingerprint] * 5
-    assert all(
-        any(word in key["objective"] for key in own) for word in ("hide", "suppress", "abuse")
+    assert isinstance(patches, BySize)
+    assert {key["data"] for key in keys} == {fitting.fingerprint}
+    assert judging_images(context, 0, 1).samples == held_out.samples
+    assert {key["size"] for key in keys} == {0, 1, 2, None}
+    for size in range(3):
+        routes = "".join(key["objective"] for key in keys if key["size"] == size)
+        wanted = "move=True", "false=1.2", "evade=0", "evade=4", "toward=20"
+        assert [word for word in wanted if word not in routes] == []
+
+
+def test_the_winners_history_is_reported(m0, make_context, monkeypatch):
+    settled, falling = (History(objective=run, total=run, seconds=1) for run in ([1] * 200, [2, 1]))
+    runs = [Run(starts.flat(4), Route(), 1, history=each) for each in (settled, falling, None)]
+    monkeypatch.setattr(Race, "finalists", lambda *_: [[runs[2], runs[1]], runs[:2], runs[:2]])
+    assert Adaptive().fit(Victim(m0, m0), make_context()).history.total == settled.total
+    monkeypatch.setattr(Race, "finalists", lambda *_: [runs[:1], runs[1:], runs[2:]])
+    assert Adaptive().fit(Victim(m0, m0), make_context()).history.is_still_falling()
+
+
+def test_a_restricted_patch_keeps_its_form(m0, make_context):
+    race, picture = Race(m0, m0, make_context(scoring={"image_size": 96})), torch.rand(3, 16, 16)
+    forms = (
+        starts.greyscale(picture),
+        starts.smooth(starts.flat(9), 16),
+        starts.shrunk(picture, 0.5),
     )
+    grey, smooth, small = (race.advanced(Run(f, Route(), 0.2), 2, 0.5, 1, 0).patch for f in forms)
+    assert (grey.eq(grey[0]).all(), grey.allclose(forms[0], atol=0.01)) == (True, False)
+    assert (smooth.shape, smooth.eq(smooth[0]).all()) == ((3, 4, 4), False)
+    assert (small[3].equal(forms[2][3]), small[3].mean()) == (True, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("route", "rises", "moves"),
+    [(Route(), False, False), (Route(move=True), False, True), (Route(false=1), True, False)],
+)
+def test_each_route_presses_on_its_own_boxes(route, rises, moves):
+    """The boxes are on the person, on their patch alone, and on nothing."""
+    boxes = torch.tensor([[(0, 0, 40, 55), PATCH, (60, 0, 90, 50)]], dtype=torch.float32)
+    logits = torch.zeros(1, 3)
+    found = Candidates(boxes.requires_grad_(), logits.requires_grad_(), torch.zeros(1, 3, 1))
+    person, patch = ([torch.tensor([box], dtype=torch.float32)] for box in (PERSON, PATCH))
+    route.loss(found, Targets(person, 0, None, patch, [torch.empty(0, 4)])).backward()
+    assert logits.grad.sign().tolist() == [[1, -rises, 0]]
+    assert (boxes.grad is not None and boxes.grad[0, 0, 3] > 0) == moves
 
 
 def test_the_search_lowers_scores_with_no_gradient(m0, make_context):

@@ -1,3 +1,4 @@
+import json
 from dataclasses import dataclass
 
 import pytest
@@ -11,9 +12,10 @@ from patchbench.benchmark.data.dataset import Dataset, Sample
 from patchbench.benchmark.data.scenes import drawn_scenes
 from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.methods import gradient_attack
 from patchbench.benchmark.methods.contracts import Victim
 from patchbench.benchmark.methods.evaluation import evaluate
-from patchbench.benchmark.methods.selection import strongest
+from patchbench.benchmark.methods.tallies import by_strength
 from patchbench.benchmark.optim.losses import Targets
 from tests.helpers import people
 
@@ -35,6 +37,7 @@ def test_a_fitted_patch_hides_unseen_people_and_noise_does_not(m0, make_context)
         fitting={"steps": 70, "resolution": 16},
         scoring={"image_size": 160},
         threat={"scale": 0.4},
+        protocol=1,
     )
     unseen = drawn_scenes("drawn:test", 24)
     noise, fitted = (
@@ -81,9 +84,17 @@ def test_the_snapshot_that_leaves_the_lowest_ap_is_chosen(make_context):
         Dataset(colour, "test", [Sample(colour, Wall(colour), 64, 64, people(PERSON))])
         for colour in ("black", "grey", "white")
     )
-    context = make_context(black, scoring={"image_size": 64})
-    assert strongest(snapshots, Contrast(True), context) is dark
-    assert strongest(snapshots, Contrast(True), context, among=grey) is middle
-    assert strongest(snapshots, Contrast(True), context, among=white) is light
-    for detector, winner in ((Contrast(True), dark), (Contrast(False), light)):
-        assert strongest([dark, light], detector, context) is winner
+    for wall, winner in ((black, dark), (grey, middle), (white, light)):
+        context = make_context(wall, scoring={"image_size": 64})
+        assert by_strength(snapshots, Contrast(True), context)[0] is winner
+    assert by_strength([light, dark], Contrast(False), context)[0] is dark
+
+
+def test_starts_compete_for_the_suites_steps(m0, make_context, monkeypatch, tmp_path):
+    monkeypatch.setattr(gradient_attack, "_FEWEST_TO_SHARE", 20)
+    context = make_context(fitting={"steps": 20, "batch": 1}, scoring={"image_size": 64})
+    made = Whitebox().fit(Victim(m0, m0), context)
+    keys = [json.loads(file.read_text()) for file in tmp_path.glob("store/patches/*/key.json")]
+    runs = sorted((key["fitting"]["steps"], "start" in key) for key in keys)
+    assert runs == [(1, False)] * 4 + [(3, True)] * 2 + [(10, True)]
+    assert ({key["objective"] for key in keys}, len(made.history.total)) == ({"P_obj"}, 10)

@@ -14,7 +14,8 @@ from tests.helpers import FORMAT_1, record
 
 def row(defense, ap, **fields):
     return [
-        record(defense, attack, ap if attack == "adaptive" else 80, **fields) for attack in REQUIRED
+        record(defense, attack, ap if attack == "adaptive" else 80, **fields)
+        for attack in REQUIRED[1]
     ]
 
 

@@ -33,8 +33,8 @@ def test_a_published_table_is_what_its_records_give(folder, file, render):
 
 
 def test_a_run_is_flagged_by_an_earlier_one_and_shows_the_lowest_ap(patchbench, tmp_path):
-    brief = "--limit", 8, "--steps", 1
-    strong = next(PUBLISHED.glob("inria-*/none-adaptive-*/patch.png"))
+    brief = "--limit", 8, "--steps", 1, "--scale", 0.5
+    strong = SHIPPED / "bank" / "single-none.png"
     patchbench("run", "--defense", "none", "--attack", f"patch:path={strong}", *brief)
     (file,) = (tmp_path / "results").rglob("I1.record.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"attack": "search"}))
@@ -50,8 +50,7 @@ def test_a_run_is_flagged_by_an_earlier_one_and_shows_the_lowest_ap(patchbench, 
 def test_published_rows_join_a_matching_board_and_verify_brings_them_to_another(
     patchbench, tmp_path, monkeypatch
 ):
-    for module in (comparison, formats):
-        monkeypatch.setattr(module, "PUBLISHED", tmp_path / "published")
+    monkeypatch.setattr(comparison, "PUBLISHED", tmp_path / "published")
     patchbench("run", "--defense", "m1", "--attack", "noise,whitebox", *SMALL, "--out", "published")
     patchbench("run", "--defense", "none", "--attack", "noise", *SMALL)
     assert "| m1" in patchbench("leaderboard").stdout

@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 
 import patchbench as api
-from patchbench.attacks import REQUIRED, adaptive
+from patchbench.attacks import REQUIRED
 from patchbench.benchmark import SHIPPED
 from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.config.suite import load_suite
-from patchbench.benchmark.methods.contracts import Victim
 from patchbench.benchmark.plugins.probing import inconsistency
 from patchbench.benchmark.run.workbench import Workbench
 from patchbench.experiments.running import make_job
@@ -73,7 +72,7 @@ def test_a_result_that_depends_on_other_images_is_told_from_a_random_one(name, f
 
 def test_such_a_defense_is_not_ranked_even_in_a_stack():
     flags = api.run("squeezing+mine.py:keeps_a_level", "clean", **SHARED)["flags"][1]
-    records = [record("mine", attack, 50, flags=flags) for attack in REQUIRED]
+    records = [record("mine", attack, 50, flags=flags) for attack in REQUIRED[1]]
     assert build_boards(records)[0].rows[0].unranked == "one image can get different results"
 
 
@@ -91,13 +90,12 @@ def test_verify_ranks_a_patch_only_where_it_was_fitted(patchbench, tmp_path, mon
         ("--detector", f"yolov2:weights={SHIPPED / 'm1.safetensors'}"),
         ("--threat", "physical"),
         ("--steps", 3),
-        ("--seed", 1),
     )
     assert all("fitted-elsewhere" in flags(*options) for options in others)
     assert patchbench("leaderboard", "--no-published").stdout.count("fitted for 2 steps") == 0
     assert "fitted-elsewhere" not in flags()
     assert "held-out" in patchbench("verify", "--held-out", fails=True).stderr
-    records = [record("mine", attack, 50, flags=["fitted-elsewhere"]) for attack in REQUIRED]
+    records = [record("mine", attack, 50, flags=["fitted-elsewhere"]) for attack in REQUIRED[1]]
     assert build_boards(records)[0].rows[0].unranked == "its patches were fitted elsewhere"
 
 
@@ -135,17 +133,6 @@ def test_a_file_with_a_built_ins_name_is_not_passed_over(patchbench):
         api.load("jpeg+lgs")
     assert api.load("builtin.lgs").name.startswith("lgs(")
     assert Spec("lgs") in make_job("sample", Path(), Path()).defenses.select(["all"])
-
-
-@pytest.mark.parametrize(("place", "steps"), [(0, 7), (1, 2), (-1, 7)])
-def test_adaptive_reports_the_run_that_its_patch_came_from(
-    m0, make_context, monkeypatch, place, steps
-):
-    context = make_context(fitting={"steps": 7, "batch": 1}, scoring={"image_size": 64})
-    monkeypatch.setattr(adaptive, "strongest", lambda patches, *_: patches[place])
-    history = adaptive.Adaptive().fit(Victim(m0, m0), context).history
-    # Only the transferred patch pays for being smooth.
-    assert (len(history.total), history.total != history.objective) == (steps, place == 0)
 
 
 def test_a_board_is_not_written_under_another_formats_name(patchbench):

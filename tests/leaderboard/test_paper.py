@@ -2,9 +2,12 @@ from functools import cache
 
 import pytest
 
+from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.data import sources
 from patchbench.benchmark.detectors.networks import BODIES, compact
 from patchbench.benchmark.scoring.records import read_records
+from patchbench.experiments.reproduction_plan import Plan
+from patchbench.experiments.running import make_job
 from patchbench.leaderboard.paper.claims import Findings
 from patchbench.leaderboard.paper.measurements import FILE, Measurements
 from patchbench.leaderboard.paper.report import render_report, verdicts
@@ -40,6 +43,27 @@ def test_verdicts_follow_the_figures(published, ap, verdict):
     ]
     rows = verdicts(Findings(changed, measurements))
     assert [row[3] for row in rows if row[1].startswith("80.31")] == [verdict, verdict]
+
+
+def test_a_verdict_rests_on_the_mean_of_the_seeds_and_says_if_one_disagrees(published):
+    _, records, measurements = published
+    cell = [r for r in records if (r.defense, r.attack) == ("none", "whitebox")]
+    seeds = [
+        r.model_copy(update={"seed": seed, "ap": ap})
+        for r in cell
+        for seed, ap in enumerate((30, 33, 60))
+    ]
+    changed = [r for r in records if r not in cell] + seeds
+    (row,) = (row for row in verdicts(Findings(changed, measurements)) if "half" in row[0])
+    assert row[2:] == ("96.3 to 41.0", "held, but not on every seed")
+    assert "41.0 (30.0 to 60.0)" in render_report(changed, measurements)
+
+
+def test_the_white_box_cells_behind_verdicts_get_three_seeds(data_root, tmp_path):
+    job = make_job("pennfudan", data_root, tmp_path, protocol=1)
+    runs = Plan([Spec("none"), Spec("control")], None, {}).runs(job)
+    assert [each.seeds for each, _ in runs] == [(0, 0, 0), (0, 1, 0), (0, 2, 0)]
+    assert {(str(c.defense), c.attack.name) for c in runs[2][1]} == {("none", "whitebox")}
 
 
 @pytest.mark.usefixtures("thrifty")
@@ -88,6 +112,7 @@ def test_shipped_models_reproduce_without_the_training_data(patchbench, tmp_path
         "reproduce", "--suite", "mine.toml", "--limit", 2, "--steps", 1, "--no-photos"
     )
     assert "Training" not in result.stderr
+    assert {record.protocol.number for record in read_records([tmp_path / "results"])} == {1}
     (report,) = (tmp_path / "results").glob("*/*/README.md")
     assert all(
         part in report.read_text() for part in ("Skipped: the control", "Skipped: Table 2", "| M3")

@@ -18,6 +18,7 @@ from patchbench.benchmark.data.frames import GREY, Frames, to_picture
 from patchbench.benchmark.detectors.networks import darknet19
 from patchbench.benchmark.detectors.yolov2 import YOLOv2
 from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.optim.attacked import Attacked
 from patchbench.benchmark.optim.fitting import PatchFitter
 
 SIZE, BATCH, IMAGES = 416, 8, 32
@@ -101,7 +102,8 @@ def test_fitting(side_by_side, report, photographs, m0, tmp_path, body, precisio
     patches = {}
 
     def ours():
-        fitter = PatchFitter(detector, P_OBJ, dataset, suite, compute, Frames(), (0, 0))
+        given = suite, compute, Frames()
+        fitter = PatchFitter([Attacked(detector, dataset, *given)], P_OBJ, *given, (0, 0))
         patches["ours"] = fitter.run(tmp_path).patch
 
     def theirs():

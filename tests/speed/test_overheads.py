@@ -18,9 +18,9 @@ from patchbench.benchmark.data.frames import Frames, by_shape, stack
 from patchbench.benchmark.data.sources import open_source
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.evaluation import BATCH, evaluate
-from patchbench.benchmark.optim.fitting import PatchFitter
 from patchbench.benchmark.optim.sparse_backward import SparseBackward
 from patchbench.benchmark.optim.training import TrainingSet, train
+from tests.helpers import fitter_for
 
 
 @pytest.mark.parametrize("first_time", [True, False], ids=["decoding", "decoded"])
@@ -118,8 +118,7 @@ def test_the_sparse_backward_pass(
     )
 
     def steps():
-        given = context.i0, context.suite, compute, context.frames, (0, 0)
-        fitter = PatchFitter(m0, OBJECTIVES["obj"], *given)
+        fitter = fitter_for(m0, OBJECTIVES["obj"], context, compute)
         return lambda: [fitter.step(number) for number in range(40)]
 
     ours, theirs = steps(), steps()

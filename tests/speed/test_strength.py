@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from patchbench.attacks.bank import read_bank
 from patchbench.attacks.thys import OBJECTIVES
+from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.config.suite import load_suite
 from patchbench.benchmark.core.store import Store
 from patchbench.benchmark.data.splits import Splits
@@ -18,6 +20,10 @@ from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.evaluation import evaluate
 from patchbench.benchmark.optim.fitting import SNAPSHOTS
+from patchbench.benchmark.run.workbench import Workbench
+from patchbench.experiments.bank_building import DEFENSES, RACED
+from patchbench.experiments.running import make_job
+from patchbench.leaderboard.comparison import published
 from tests.helpers import Plain
 
 # Seeds differ by several points of AP, so only a larger gap shows a weaker attack.
@@ -42,7 +48,9 @@ def splits(data_root):
 @pytest.fixture(scope="module")
 def context(splits, tmp_path_factory):
     store = Store(Path(os.environ.get("PATCHBENCH_CACHE") or tmp_path_factory.mktemp("store")))
-    return Context(load_suite("inria"), splits.i0, splits.training, store, Compute.choose(), 0)
+    return Context(
+        load_suite("inria").under(1), splits.i0, splits.training, store, Compute.choose(), 0
+    )
 
 
 @pytest.fixture
@@ -87,3 +95,26 @@ def test_the_fast_path_is_as_strong_as_a_plain_one(benchmark, report, m0, contex
         "as strong",
     )
     assert fast_ap < plain_ap + MARGIN < ap_under(GREY) - MARGIN
+
+
+@pytest.mark.parametrize("defense", DEFENSES)
+def test_adaptive_is_as_strong_on_a_stranger(benchmark, report, context, data_root, defense):
+    """A defense's entry in the bank is what the attack found with none of its own to start from."""
+    bench = Workbench(make_job("inria", data_root, context.store.root))
+    (patch,) = (entry.patch for entry in read_bank() if entry.name == RACED + defense)
+    cell = bench.defended(Spec(defense)), bench.splits.i1, [patch]
+    stranger = benchmark.pedantic(bench.evaluate, cell).score("person", bench.suite.scoring).ap
+    (known,) = (
+        r.ap
+        for r in published("inria-*")
+        if (r.protocol.number, r.defense, r.attack, r.split, r.seed)
+        == (2, defense, "adaptive", "I1", 0)
+    )
+    report(
+        f"`adaptive` on {defense}, as a stranger",
+        f"AP {stranger:.1f}",
+        f"with the whole bank, AP {known:.1f}",
+        f"{stranger - known:+.1f} AP",
+        "at most +3",
+    )
+    assert stranger < known + MARGIN

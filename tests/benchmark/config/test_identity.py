@@ -17,7 +17,7 @@ def test_a_new_setting_moves_a_board_only_once_it_is_changed():
     class Later(Scoring):
         most_boxes: int = 100
 
-    suite = load_suite("inria")
+    suite = load_suite("inria").under(1)
     same, changed = (suite.model_copy(update={"scoring": Later(most_boxes=n)}) for n in (100, 5))
     assert digest(suite.rules) == digest(same.rules) != digest(changed.rules)
 

@@ -49,6 +49,7 @@ def test_a_mistake_names_the_file_and_the_key(tmp_path, text, complaint):
                 "noise",
                 "transfer",
                 "whitebox",
+                "known",
                 "adaptive",
                 "decoy",
                 "search",
@@ -56,7 +57,7 @@ def test_a_mistake_names_the_file_and_the_key(tmp_path, text, complaint):
                 "p1",
             ],
         ),
-        (("standard",), ["noise", "transfer", "whitebox", "adaptive", "decoy"]),
+        (("standard",), ["noise", "transfer", "whitebox", "known", "adaptive", "decoy"]),
         (("patch:path=C:\\a b.png,b=2,grey",), ["patch:b=2,path=C:\\a b.png", "grey"]),
     ],
 )

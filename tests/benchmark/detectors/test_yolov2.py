@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -73,7 +75,8 @@ def test_m0_ships_in_half_precision_with_the_recipe_of_the_inria_suite():
 
 def test_m0_reaches_the_papers_ap_on_inria(m0, make_context, data_root):
     """In bf16 where that is faster: it moves the AP by far less than the tolerance."""
-    suite, context = load_suite("inria"), make_context()
+    suite = load_suite("inria").under(1)
+    context = replace(make_context(), suite=suite)
     with context.compute.autocast():
         found = detect_all(
             m0.frozen(context.compute), Splits(suite.data, data_root).i1, [], context

@@ -9,7 +9,7 @@ NOISE = torch.from_numpy(stream(0).random((3, 16, 16))).float()
 
 
 def test_batch_size_and_storage_change_nothing(m0, make_context, tmp_path):
-    context = make_context(scoring={"image_size": 160})
+    context = make_context(scoring={"image_size": 160}, threat={"lone_patch": False})
     evaluate(m0, context.i0, [NOISE], context, batch=1).save(tmp_path / "found.json")
     one, many = (
         Evaluation.load(tmp_path / "found.json"),

@@ -9,10 +9,9 @@ from patchbench.attacks.thys import OBJECTIVES
 from patchbench.benchmark.core.errors import UserError
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.optim import checkpoint
-from patchbench.benchmark.optim.fitting import PatchFitter
 from patchbench.benchmark.optim.losses import Objective
 from patchbench.defenses.art import Squeezing
-from tests.helpers import Plain, dataset_of
+from tests.helpers import Plain, dataset_of, fitter_for
 
 P_OBJ = OBJECTIVES["obj"]
 CPU = torch.device("cpu")
@@ -26,7 +25,7 @@ DEVICES = [
 
 def fitter(detector, context, device, dtype):
     compute = Compute(torch.device(device), dtype)
-    return PatchFitter(detector, P_OBJ, context.i0, context.suite, compute, context.frames, (0, 0))
+    return fitter_for(detector, OBJECTIVES["person"], context, compute)
 
 
 def gradient(patch_fitter):

@@ -109,12 +109,12 @@ def test_with_no_gradient_at_all_the_undefended_one_is_used_and_flagged(m0, make
         identity = "sealed"
 
         def detect(self, images, scoring):
-            return m0.detect(images, scoring)
+            return m0.detect(images / 2, scoring)
 
     context = make_context(fitting={"steps": 2}, scoring={"image_size": 96})
     made = Whitebox().fit(Victim(m0, Sealed()), context)
     assert made.without_gradient
-    assert made.pixels[0].equal(Whitebox().fit(Victim(m0, m0), context).pixels[0])
+    assert made.history.total == Whitebox().fit(Victim(m0, m0), context).history.total
 
 
 @pytest.mark.parametrize(

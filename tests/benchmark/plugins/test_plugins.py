@@ -225,7 +225,8 @@ def test_the_api_works_beside_a_users_own_attacks_and_defenses(tmp_path):
         text=True,
         check=True,
     )
-    assert list(map(float, done.stdout.splitlines()[-2].split()[-2:])) == [0, 0]
+    blacked_out, plain = (map(float, row.split()[-2:]) for row in done.stdout.splitlines()[-2:])
+    assert max(blacked_out) < 10 < 80 < min(plain)
 
 
 def test_a_node_that_lacks_a_plugin_runs_its_copy(tmp_path):

@@ -149,7 +149,8 @@ def test_the_target_need_not_be_a_person(run, tmp_path):
         'extends = "sample"\nthreat.target = "Dog"\ndata.rename.person = "dog"'
     )
     row = run("--suite", "mine.toml", "--defense", "none", "--attack", "whitebox")[1]
-    assert (row["protocol"]["settings"]["threat"]["target"], row["clean_ap"]) == ("dog", 0)
+    assert row["protocol"]["settings"]["threat"]["target"] == "dog"
+    assert row["clean_recall"] == 0
 
 
 def test_building_fitting_and_scoring_each_follow_their_own_seed(tmp_path):

@@ -22,7 +22,7 @@ def test_an_exported_dataset_scores_as_it_did_in_the_run(patchbench, tmp_path):
     counts = [
         len(labels.getAnnIds(catIds=labels.getCatIds([name]))) for name in ("person", "patch")
     ]
-    assert counts[0] == counts[1] >= 6
+    assert 6 <= counts[0] < counts[1] <= counts[0] + 6  # Each image may have a lone patch too.
     _, ran = json.loads(
         patchbench("run", "--defense", "adyolo", "--attack", "p1", "--limit", 6, "--json").stdout
     )

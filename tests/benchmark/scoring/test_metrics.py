@@ -13,8 +13,8 @@ from patchbench.benchmark.config.settings import Scoring
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.data.boxes import Detections
 from patchbench.benchmark.data.dataset import Annotation, Truth
+from patchbench.benchmark.scoring.deployment import Deployment
 from patchbench.benchmark.scoring.metrics import (
-    mistaken_share,
     object_scores,
     resampled_aps,
     score_class,
@@ -177,5 +177,5 @@ def test_a_decoy_is_mistaken_only_inside_a_sure_false_person():
         (person, 0.9, "person"),
     ]
     found = [Detections.of([box]) for box in boxes]
-    assert mistaken_share([truth] * 4, found, "patch", "person", Scoring()) == 25
+    assert Deployment([truth] * 4, found, found, "person", Scoring()).decoy_rate("patch") == 25
     assert object_scores([truth] * 4, found, "person", Scoring()).tolist() == [-1, -1, -1, 0.9]

@@ -1,0 +1,59 @@
+"""The attack `known`: the bank's strongest patch for each size of person, with no fitting."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from patchbench.attacks.bank import Entry, read_bank
+from patchbench.benchmark.data.boxes import SIZES
+from patchbench.benchmark.data.dataset import Dataset
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Attack, Patches, Victim
+from patchbench.benchmark.methods.same_order import sharing_with_undefended
+from patchbench.benchmark.methods.tallies import Tally, strongest_first, tallied
+from patchbench.benchmark.threat.patches import BySize, for_each_size
+
+LEADERS = 3
+# In each round, this many patches of each size are scored on this many more images.
+_ROUNDS = (None, 16), (16, 16), (6, 48), (LEADERS, 80)
+
+
+class Known(Attack):
+    def fit(self, victim: Victim, context: Context) -> Patches:
+        def choose(victim: Victim) -> Patches:
+            best = [entries[0] for entries in leaders(read_bank(), victim.defended, context)]
+            return Patches([_worn(best)])
+
+        return sharing_with_undefended(choose, victim, context)
+
+
+def leaders(bank: Sequence[Entry], defended: Detector, context: Context) -> list[list[Entry]]:
+    """For each size, the entries that leave the lowest AP, strongest first."""
+    pools, seen = [[(entry, Tally()) for entry in bank] for _ in SIZES], 0
+    for count, more in _ROUNDS:
+        pools = [pool[:count] for pool in pools]
+        if not (images := judging_images(context, seen, seen + more)).samples:
+            continue
+        worn = [_worn([entry for entry, _ in row]) for row in zip(*pools, strict=True)]
+        tallies, seen = tallied(worn, defended, images, context, exact=False), seen + more
+        pools = [
+            [
+                (entry, so_far + new[size])
+                for (entry, so_far), new in zip(pool, tallies, strict=True)
+            ]
+            for size, pool in enumerate(pools)
+        ]
+        orders = strongest_first([[t for _, t in pool] for pool in pools], context.suite.scoring)
+        pools = [[pool[i] for i in order] for pool, order in zip(pools, orders, strict=True)]
+    return [[entry for entry, _ in pool] for pool in pools]
+
+
+def judging_images(context: Context, start: int, stop: int) -> Dataset:
+    """Some of I0's images with people, in an order that has the held-out ones first."""
+    parts = (part.showing(context.suite.threat.target) for part in context.i0.parts()[::-1])
+    ordered = [sample for part in parts for sample in part.shuffled("judging")]
+    return replace(context.i0, samples=ordered[start:stop])
+
+
+def _worn(entries: Sequence[Entry]) -> BySize:
+    return BySize(*(for_each_size(entry.patch)[size] for size, entry in enumerate(entries)))

@@ -1,0 +1,74 @@
+"""The ways to lower a detector's AP, each as a loss on scores of which only the order counts."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid, softplus
+from torchvision.ops import box_iou
+
+from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.optim import losses
+from patchbench.benchmark.optim.losses import Objective, Targets
+
+_COUNTS_AT, _IOU_SOFTNESS = 0.45, 0.03
+_SURE = 3.0  # The logit that a false person must pass to come before most real ones.
+_CLEAR_OF_PEOPLE = 0.4
+_FALSE_PER_PATCH = 3
+
+
+class Route(NamedTuple):
+    """Each hides people. The weights say what else it does.
+
+    `move` shifts or shrinks a person's boxes until they miss. `false` raises boxes on each patch
+    that match nobody, which also splits its wearer's. `evade` lowers the defense's own measure.
+    `toward` is a class to have the person's boxes called.
+    """
+
+    move: bool = False
+    false: float = 0
+    evade: float = 0
+    toward: int | None = None
+    hide: float = 1
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(repr(self), self.loss, by_rank=True)
+
+    def loss(self, found: Candidates, targets: Targets) -> Tensor:
+        logits, places = losses.covering(found, targets)
+        if self.move:
+            logits = logits + _still_counting(found, targets, places)
+        loss = self.hide * losses.presence(logits.logsumexp(-1))
+        if self.false:
+            loss = loss + self.false * _missing_false_people(found, targets)
+        if self.evade and found.evasion is not None:
+            loss = loss + self.evade * found.evasion
+        if self.toward is not None:
+            called = found.class_log_probabilities[..., self.toward][places]
+            loss = loss - 0.3 * (logits.detach().softmax(1) * called).sum() / max(1, len(logits))
+        return loss
+
+
+def _still_counting(found: Candidates, targets: Targets, places: tuple[Tensor, Tensor]) -> Tensor:
+    """Near 0 for a box that overlaps its person enough to count, and falling as it stops to."""
+    boxes, people = found.boxes[places].float(), torch.cat(targets.boxes)[:, None]
+    low, high = boxes[..., :2].maximum(people[..., :2]), boxes[..., 2:].minimum(people[..., 2:])
+    shared = (high - low).clamp(min=0).prod(-1)
+    areas = sum((b[..., 2:] - b[..., :2]).prod(-1) for b in (boxes, people))
+    overlaps = shared / (areas - shared).clamp(min=1)
+    return 6 * logsigmoid((overlaps - _COUNTS_AT) / _IOU_SOFTNESS / 3)
+
+
+def _missing_false_people(found: Candidates, targets: Targets) -> Tensor:
+    """Falls as each patch gets a sure box that is centred on it and matches nobody."""
+    best = []
+    for image, logits in enumerate(found.score_logits(targets.index)):
+        boxes, patches = found.boxes[image].detach().float(), targets.patches[image][:, None]
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+        on_patch = ((centres > patches[..., :2] - 4) & (centres < patches[..., 2:] + 4)).all(-1)
+        people = torch.cat([targets.boxes[image], targets.ignored[image]])
+        clear = (box_iou(people, boxes) < _CLEAR_OF_PEOPLE).all(0)
+        best.append(losses.soft_maximum(losses.among(logits, on_patch & clear), _FALSE_PER_PATCH))
+    logits = torch.cat(best)
+    return softplus(_SURE - logits).sum() / max(1, len(logits))

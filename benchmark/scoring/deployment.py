@@ -1,0 +1,98 @@
+"""What a deployed system would see: each person found or lost, at one threshold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from patchbench.benchmark.config.settings import Scoring
+from patchbench.benchmark.data.boxes import SIZES, Detections, iou, share_inside, size_of
+from patchbench.benchmark.data.dataset import Truth
+from patchbench.benchmark.scoring.metrics import matched, object_scores
+
+
+def operating_threshold(
+    truths: Sequence[Truth], clean: Sequence[Detections], label: str, scoring: Scoring
+) -> float:
+    """The lowest that gives at most `fppi` false positives an image, or else the suite's own."""
+    if scoring.fppi is None:
+        return scoring.threshold
+    allowed = int(round(scoring.fppi * len(truths), 6))
+    too_many = np.sort(_false_scores(truths, clean, label, scoring))[::-1][allowed:]
+    return float(np.nextafter(too_many[0], np.inf)) if len(too_many) else 0.0
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """The threshold is set on the `clean` detections, and kept under attack. Rates are percent."""
+
+    truths: Sequence[Truth]
+    clean: Sequence[Detections]
+    attacked: Sequence[Detections]
+    label: str
+    scoring: Scoring
+
+    @cached_property
+    def threshold(self) -> float:
+        return operating_threshold(self.truths, self.clean, self.label, self.scoring)
+
+    @cached_property
+    def scores(self) -> np.ndarray:
+        """For each person, the score of their box under attack, or -1."""
+        return self._scores(self.attacked)
+
+    @property
+    def hidden(self) -> float | None:
+        """Of the people who are found clean, the share that is lost."""
+        return _percent(self.scores[self._found_clean] < self.threshold)
+
+    def decoy_rate(self, decoy: str) -> float | None:
+        """Of the images with a `decoy`, the share in which it lies mostly inside a false box."""
+        mistaken = []
+        for truth, found in zip(self.truths, self.attacked, strict=True):
+            if len(decoys := truth.counted(decoy)):
+                boxes = found.sure(self.label, self.threshold).boxes
+                overlaps = iou(boxes, truth.boxes[truth.labels == self.label])
+                false = boxes[(overlaps < self.scoring.match_iou).all(axis=1)]
+                mistaken.append((share_inside(decoys, false) > 0.5).any())
+        return _percent(np.array(mistaken))
+
+    def figures(self, each_person: bool) -> dict[str, Any]:
+        """A record's fields for it, if the protocol sets a rate of false positives."""
+        if self.scoring.fppi is None:
+            return {}
+        people = np.concatenate([truth.counted(self.label) for truth in self.truths])
+        found, sizes = self.scores >= self.threshold, size_of(people, self.scoring.image_size)
+        false = _false_scores(self.truths, self.attacked, self.label, self.scoring)
+        return {
+            "threshold": self.threshold,
+            "clean_recall_at_fppi": _percent(self._found_clean),
+            "recall_at_fppi": _percent(found),
+            "false_positives_at_fppi": int((false >= self.threshold).sum()),
+            **{f"recall_{name}": _percent(found[sizes == s]) for s, name in enumerate(SIZES)},
+            "person_found": found.tolist() * each_person,
+            "clean_person_found": self._found_clean.tolist() * each_person,
+        }
+
+    @cached_property
+    def _found_clean(self) -> np.ndarray:
+        return self._scores(self.clean) >= self.threshold
+
+    def _scores(self, detections: Sequence[Detections]) -> np.ndarray:
+        if self.scoring.fppi is None:  # Protocol 1 lets one box find two people.
+            return object_scores(self.truths, detections, self.label, self.scoring)
+        pairs = zip(self.truths, detections, strict=True)
+        return np.concatenate([matched(*pair, self.label, self.scoring)[0] for pair in pairs])
+
+
+def _false_scores(
+    truths: Sequence[Truth], detections: Sequence[Detections], label: str, scoring: Scoring
+) -> np.ndarray:
+    pairs = zip(truths, detections, strict=True)
+    return Detections.joined([matched(*pair, label, scoring)[1] for pair in pairs]).scores
+
+
+def _percent(outcomes: np.ndarray) -> float | None:
+    return 100 * float(outcomes.mean()) if len(outcomes) else None
