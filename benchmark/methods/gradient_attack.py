@@ -7,7 +7,9 @@ from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
+from torchvision.transforms.v2.functional import resize
 
+from patchbench.benchmark.core.limits import PATCH_SIDE
 from patchbench.benchmark.detectors.base import Detector, why_no_gradient
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Attack, Patches, Victim
@@ -19,7 +21,8 @@ from patchbench.benchmark.optim.losses import Objective
 
 _SHARES = 0.2, 0.3, 0.5  # Of the steps: for all the starts, for the best two, and for the best.
 _FEWEST_TO_SHARE = 1000  # With fewer steps, a trial would be too short to show its basin.
-_LATE_SNAPSHOTS = 4
+_FINAL_PACE = 0.4
+_LATE_SNAPSHOTS = 6
 _RUNS_APART = 100_000
 
 
@@ -55,8 +58,11 @@ class Descent(GradientAttack):
     def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
         fitting = context.suite.fitting
 
-        def fitted(starts: Sequence[Tensor | None], share: float, stage: int) -> list[Fit]:
-            brief = context.with_fitting(steps=math.ceil(share * fitting.steps / len(starts)))
+        def fitted(
+            starts: Sequence[Tensor | None], share: float, stage: int, pace: float = 1
+        ) -> list[Fit]:
+            steps = math.ceil(share * fitting.steps / len(starts))
+            brief = context.with_fitting(steps=steps, rate=pace * fitting.rate)
             # Run 0 starts from grey. The others are clear of those that defenses are trained on.
             runs = (_RUNS_APART * (stage + 3 * index) for index in range(len(starts)))
             return list(map(partial(brief.fit_patch, source, self.objective), runs, starts))
@@ -69,7 +75,10 @@ class Descent(GradientAttack):
             return Patches(ranked(fit.snapshots[::-1])[:1], fit.history)
         trials = fitted([None] * fitting.starts, _SHARES[0], 0)
         rivals = fitted(ranked([fit.patch for fit in trials])[:2], _SHARES[1], 1)
-        (final,) = fitted(ranked([fit.patch for fit in rivals])[:1], _SHARES[2], 2)
+        # J_tv is a mean over pixels, so on a coarse patch it ends by smoothing the attack away.
+        leader = ranked([fit.patch for fit in rivals])[0]
+        finer = resize(leader, [min(2 * fitting.resolution, PATCH_SIDE)] * 2).clamp(0, 1)
+        (final,) = fitted([finer], _SHARES[2], 2, _FINAL_PACE)
         seconds = sum(fit.history.seconds for fit in (*trials, *rivals, final))
         history = final.history.model_copy(update={"seconds": seconds})
         return Patches(ranked(final.snapshots[::-1][:_LATE_SNAPSHOTS])[:1], history)

@@ -84,8 +84,10 @@ def test_fitting(side_by_side, report, photographs, m0, tmp_path, body, precisio
     samples = photographs.samples[:: len(photographs.samples) // IMAGES][:IMAGES]
     squares = [letterboxed(sample, tmp_path) for sample in samples]
     dataset = replace(photographs, samples=squares if shape == "square" else samples)
-    suite = load_suite("inria").changed(
-        {"fitting": {"batch": BATCH, "steps": PASSES * IMAGES // BATCH}}
+    suite = (
+        load_suite("inria")
+        .under(1)
+        .changed({"fitting": {"batch": BATCH, "steps": PASSES * IMAGES // BATCH}})
     )
 
     pixels = np.stack([np.asarray(s.picture.open()).transpose(2, 0, 1) for s in squares])
