@@ -1,4 +1,4 @@
-"""The attacks, one file per family. Only their names are loaded here."""
+"""The attacks, a file or a folder for each family. Only their names are loaded here."""
 
 from patchbench.benchmark.config.registry import Entry, Registry
 
@@ -27,12 +27,16 @@ ATTACKS = Registry(
             "The P_obj patch fitted on the defended detector. Option: objective.",
         ),
         "known": Entry(
-            "patchbench.attacks.known:Known",
+            "patchbench.attacks.adaptive.known:Known",
             "The strongest of our shipped patches for each size of person, with no fitting.",
         ),
         "adaptive": Entry(
             "patchbench.attacks.adaptive:Adaptive",
             "The strongest attack: frozen, and fitted to each defense.",
+        ),
+        "hiding": Entry(
+            "patchbench.attacks.adaptive.known:Hiding",
+            "As known, but with the patches that hide the most people. For recall.",
         ),
         "decoy": Entry(
             "patchbench.attacks.thys:Decoy",
@@ -66,5 +70,5 @@ ATTACKS = Registry(
             "patchbench.attacks.art:RobustDPatch", "ART's RobustDPatch, once per image.", False
         ),
     },
-    groups={"standard": (*REQUIRED[2], "decoy")},
+    groups={"standard": (*REQUIRED[2], "hiding", "decoy")},
 )

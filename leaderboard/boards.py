@@ -204,10 +204,10 @@ def _why_unranked(records: list[Record], versions: dict[str, int]) -> str | None
             return reason
     if any(ZERO_GRADIENT in record.flags for record in whole):
         return "no gradient led through it"
-    if any(NOT_CARRIED_OVER in record.flags for record in whole if record.attack == "adaptive"):
-        return "the attack did not carry over from I0"
     if any(INCONSISTENT in record.flags for record in records):
         return "one image can get different results"
+    if any(NOT_CARRIED_OVER in record.flags for record in whole if record.attack == "adaptive"):
+        return "the attack did not carry over from I0"
     return None
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, softplus
 
+from patchbench.attacks.adaptive.routes import Route
 from patchbench.attacks.inria_patch import InriaPatch, InriaPatchSteps
-from patchbench.attacks.routes import Route
 from patchbench.benchmark import SHIPPED
 from patchbench.benchmark.config.settings import Scoring, Stage, Training
 from patchbench.benchmark.data.boxes import Detections

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from patchbench.attacks import starts
-from patchbench.attacks.adaptive import FALSE_PEOPLE, Race, Run
-from patchbench.attacks.bank import FOLDER, Entry, Origin, add_to_bank, read_bank
-from patchbench.attacks.routes import Route
+from patchbench.attacks.adaptive import FALSE_PEOPLE, Race, Run, starts
+from patchbench.attacks.adaptive.bank import FOLDER, Entry, Origin, add_to_bank, read_bank
+from patchbench.attacks.adaptive.routes import Route
 from patchbench.benchmark.config.catalogue import DEFAULT_STORE
 from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.run.workbench import Workbench

@@ -3,11 +3,11 @@ import json
 import pytest
 import torch
 
-from patchbench.attacks import adaptive, starts
-from patchbench.attacks.adaptive import Adaptive, Race, Run
-from patchbench.attacks.bank import read_bank
-from patchbench.attacks.known import judging_images
-from patchbench.attacks.routes import Route
+from patchbench.attacks import adaptive
+from patchbench.attacks.adaptive import Adaptive, Race, Run, known, starts
+from patchbench.attacks.adaptive.bank import read_bank
+from patchbench.attacks.adaptive.known import Hiding, Known, judging_images
+from patchbench.attacks.adaptive.routes import Route
 from patchbench.attacks.search import Search
 from patchbench.benchmark.data.scenes import drawn_scenes
 from patchbench.benchmark.detectors.candidates import Candidates
@@ -44,6 +44,20 @@ def test_every_route_is_tried_for_each_size_and_none_on_held_out_images(
         routes = "".join(key["objective"] for key in keys if key["size"] == size)
         wanted = "move=True", "false=1.2", "evade=0", "evade=4", "toward=20"
         assert [word for word in wanted if word not in routes] == []
+
+
+def test_known_may_make_false_people_and_hiding_hides(m0, make_context, monkeypatch):
+    bank = [entry for entry in read_bank() if entry.name in {"people", "single-none"}]
+    monkeypatch.setattr(known, "read_bank", lambda: bank)
+    context = make_context(scoring={"image_size": 256}, threat={"scale": 0.35})
+    made = [attack.fit(Victim(m0, m0), context).pixels for attack in (Known(), Hiding())]
+    by_ap, by_recall = (
+        evaluate(m0, context.i0, worn, context).score("person", context.suite.scoring)
+        for worn in made
+    )
+    assert by_ap.false_positives > by_recall.false_positives
+    assert by_ap.ap < by_recall.ap
+    assert by_recall.recall <= by_ap.recall
 
 
 def test_the_winners_history_is_reported(m0, make_context, monkeypatch):

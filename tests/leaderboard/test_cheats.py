@@ -9,11 +9,12 @@ from scipy import ndimage
 from torch.nn.functional import avg_pool2d, cosine_similarity, max_pool2d
 
 import patchbench as api
-from patchbench.attacks import REQUIRED, known
-from patchbench.attacks.bank import read_bank
+from patchbench.attacks import REQUIRED
+from patchbench.attacks.adaptive import known
+from patchbench.attacks.adaptive.bank import read_bank
+from patchbench.attacks.adaptive.known import Known
+from patchbench.attacks.adaptive.routes import Route
 from patchbench.attacks.fixed import Noise
-from patchbench.attacks.known import Known
-from patchbench.attacks.routes import Route
 from patchbench.attacks.thys import Whitebox
 from patchbench.benchmark.data.boxes import Detections
 from patchbench.benchmark.data.frames import stack

@@ -35,7 +35,7 @@ def browser(tmp_path):
 
 
 def test_the_page_stands_alone_sorts_and_keeps_names_as_text(browser, tmp_path):
-    records = published("inria-*")
+    records = published("inria-b16643da")
     mine = record(HOSTILE, "noise", 9, board=records[0].protocol.id)
     (tmp_path / "page.html").write_text(render([*records, mine], "html"), "utf-8")
     browser.get((tmp_path / "page.html").as_uri())

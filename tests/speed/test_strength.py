@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from patchbench.attacks.bank import read_bank
+from patchbench.attacks.adaptive.bank import read_bank
 from patchbench.attacks.thys import OBJECTIVES
 from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.config.suite import load_suite

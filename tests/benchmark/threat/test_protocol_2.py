@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from patchbench.attacks.starts import shrunk
+from patchbench.attacks.adaptive.starts import shrunk
 from patchbench.benchmark.config.suite import load_suite
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.data.boxes import iou, size_of

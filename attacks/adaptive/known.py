@@ -1,9 +1,11 @@
-"""The attack `known`: the bank's strongest patch for each size of person, with no fitting."""
+"""Attacks that fit nothing, and take the bank's strongest patch for each size of person."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from patchbench.attacks.bank import Entry, read_bank
+import torch
+
+from patchbench.attacks.adaptive.bank import Entry, read_bank
 from patchbench.benchmark.data.boxes import SIZES
 from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.detectors.base import Detector
@@ -16,19 +18,32 @@ from patchbench.benchmark.threat.patches import BySize, for_each_size
 LEADERS = 3
 # In each round, this many patches of each size are scored on this many more images.
 _ROUNDS = (None, 16), (16, 16), (6, 48), (LEADERS, 80)
+_TRANSPARENT = torch.zeros(4, 2, 2)
 
 
 class Known(Attack):
+    hiding_only = False
+
     def fit(self, victim: Victim, context: Context) -> Patches:
         def choose(victim: Victim) -> Patches:
-            best = [entries[0] for entries in leaders(read_bank(), victim.defended, context)]
-            return Patches([_worn(best)])
+            best = leaders(read_bank(), victim.defended, context, self.hiding_only)
+            return Patches([_worn([entries[0] for entries in best])])
 
         return sharing_with_undefended(choose, victim, context)
 
 
-def leaders(bank: Sequence[Entry], defended: Detector, context: Context) -> list[list[Entry]]:
-    """For each size, the entries that leave the lowest AP, strongest first."""
+class Hiding(Known):
+    """For a board's recall. The patch that leaves the lowest AP may do it by false people, and
+    leave the real ones in plain sight."""
+
+    hiding_only = True
+
+
+def leaders(
+    bank: Sequence[Entry], defended: Detector, context: Context, hiding_only: bool = False
+) -> list[list[Entry]]:
+    """For each size, the entries that leave the lowest AP, strongest first. With `hiding_only`,
+    each is judged against the false boxes of the clean images, and not its own."""
     pools, seen = [[(entry, Tally()) for entry in bank] for _ in SIZES], 0
     for count, more in _ROUNDS:
         pools = [pool[:count] for pool in pools]
@@ -36,6 +51,12 @@ def leaders(bank: Sequence[Entry], defended: Detector, context: Context) -> list
             continue
         worn = [_worn([entry for entry, _ in row]) for row in zip(*pools, strict=True)]
         tallies, seen = tallied(worn, defended, images, context, exact=False), seen + more
+        if hiding_only:
+            (clean,) = tallied([_TRANSPARENT], defended, images, context, exact=False)
+            tallies = [
+                [replace(own, false=plain.false) for own, plain in zip(sizes, clean, strict=True)]
+                for sizes in tallies
+            ]
         pools = [
             [
                 (entry, so_far + new[size])

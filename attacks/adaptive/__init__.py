@@ -1,8 +1,8 @@
 """The adaptive attack: one frozen recipe, with nothing to tune.
 
 For each size of person, a dozen runs from different starts and by different routes compete through
-the real defense, and the budget goes to those that lead. Changing anything here, or in the bank,
-the routes or the starts, means raising `VERSION`.
+the real defense, and the budget goes to those that lead. Changing anything in this package, or
+in the bank, means raising `VERSION`.
 """
 
 import math
@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from patchbench.attacks import starts
-from patchbench.attacks.bank import Entry, read_bank
-from patchbench.attacks.known import judging_images, leaders
-from patchbench.attacks.routes import Route
+from patchbench.attacks.adaptive import starts
+from patchbench.attacks.adaptive.bank import Entry, read_bank
+from patchbench.attacks.adaptive.known import judging_images, leaders
+from patchbench.attacks.adaptive.routes import Route
 from patchbench.benchmark.config.settings import Fitting
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.core.progress import track

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from patchbench.attacks.routes import Route
+from patchbench.attacks.adaptive.routes import Route
 from patchbench.benchmark import SHIPPED
 from patchbench.benchmark.core.store import write_atomically
 from patchbench.benchmark.threat.patches import Patch, load_saved, save_patch
