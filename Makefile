@@ -63,6 +63,9 @@ publish-detectors: $(READY)
 	cd "$$PATCHBENCH_DATA" && $(CLI) run --suite "$(CURDIR)/examples/yolo-fastest.toml" \
 		--detector $(FASTEST) --defense none,adyolo --attack standard \
 		--out "$(CURDIR)/leaderboard/yolo-fastest"
+	cd "$$PATCHBENCH_DATA" && $(CLI) run --suite "$(CURDIR)/examples/yolo-fastest.toml" \
+		--detector $(FASTEST) --defense adyolo --attack adaptive --protocol 1 \
+		--out "$(CURDIR)/leaderboard/yolo-fastest"
 
 # A new bank is a new version of `adaptive` and `known`.
 bank: $(READY)

@@ -7,8 +7,8 @@ REQUIRED = {
     1: ("noise", "transfer", "whitebox", "adaptive"),
     2: ("noise", "transfer", "whitebox", "known", "adaptive"),
 }
-# In AP: the most that seeds of `adaptive` differ by on a published row, rounded up.
-SPREAD_OVER_SEEDS = 4
+# In AP: what runs of `adaptive` on one defense were measured to differ by, rounded up.
+SPREAD_OVER_SEEDS = 2
 
 ATTACKS = Registry(
     "attack",

@@ -103,7 +103,9 @@ def open_patch(path: Path) -> Image.Image:
     if pages > 1:  # As an array of 3 x N x N may be saved.
         raise UserError(f"{path} has {pages} pages. Save the patch as one RGB picture.")
     patch = file.open(alpha=True)
-    if deep and not patch.getbbox():
+    if patch.mode == "RGBA" and not patch.getchannel("A").getbbox():
+        raise UserError(f"{path} is wholly transparent, so nothing would be pasted.")
+    if deep and not patch.convert("RGB").getbbox():
         raise UserError(
             f"{path} has 16 bits and no value over 255, so it is black. Save it as an 8-bit PNG."
         )

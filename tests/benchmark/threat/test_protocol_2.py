@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from patchbench.attacks.adaptive.starts import shrunk
 from patchbench.benchmark.config.suite import load_suite
+from patchbench.benchmark.core.errors import UserError
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.data.boxes import iou, size_of
 from patchbench.benchmark.data.close_ups import CloseUps
@@ -76,6 +77,9 @@ def test_a_patch_may_cover_less_than_it_could_and_its_file_keeps_the_outline(tmp
     assert part.sum() / whole.sum() == pytest.approx(0.25, abs=0.01)
     save_patch(torch.ones(4, 4, 4), tmp_path / "opaque.png")
     assert load_patch(tmp_path / "opaque.png").equal(WHITE)
+    save_patch(torch.zeros(4, 4, 4), tmp_path / "nothing.png")
+    with pytest.raises(UserError, match="wholly transparent"):
+        load_patch(tmp_path / "nothing.png")
 
 
 @pytest.mark.parametrize("size", range(3))
