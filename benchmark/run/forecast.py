@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -16,6 +17,7 @@ from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.steps import Cost
 from patchbench.benchmark.run.cells import datasets
 from patchbench.benchmark.run.graph import Graph
+from patchbench.benchmark.run.grid import kept_results
 from patchbench.benchmark.run.job import Cell, Job
 
 
@@ -29,13 +31,13 @@ class Forecast:
     reason: str | None = None
 
 
-def forecast(job: Job, cells: Sequence[Cell]) -> list[Forecast]:
+def forecast(job: Job, cells: Sequence[Cell], out: Path) -> list[Forecast]:
     """Each step is run on a store that cannot be written, where the shared loops count the work
     that is missing and do none."""
-    job = job.pinned(cells)
+    job, kept = job.pinned(cells), kept_results(job, cells, out)
     job.splits.check()
     probing = replace(job, store=replace(job.store, read_only=True))
-    graph = Graph(probing, cells)
+    graph = Graph(probing, [cell for cell in cells if cell not in kept])
     bench, side = graph.bench, job.suite.scoring.image_size
     images = torch.full((2, 3, side, side), 0.5, device=bench.compute.device)
 

@@ -22,6 +22,7 @@ from patchbench.benchmark.scoring.records import (
     Protocol,
     Record,
     read_record,
+    record_files,
 )
 
 _POINTER = "cell.txt"
@@ -54,10 +55,11 @@ def run_grid(job: Job, cells: Sequence[Cell], out: Path) -> list[CellResult]:
     job = job.pinned(cells)
     shortcuts = {cell: job.shortcut(cell) for cell in cells}
     out.mkdir(parents=True, exist_ok=True)
-    results = {
+    results = kept_results(job, cells, out)
+    results |= {
         cell: _publish(job.store, stored, cell, out)
         for cell, shortcut in shortcuts.items()
-        if shortcut and (stored := _follow(job.store, shortcut))
+        if cell not in results and shortcut and (stored := _follow(job.store, shortcut))
     }
     pending = [cell for cell in shortcuts if cell not in results]
     for cell, ending in _compute(job, pending) if pending else ():
@@ -70,6 +72,21 @@ def run_grid(job: Job, cells: Sequence[Cell], out: Path) -> list[CellResult]:
         if (shortcut := shortcuts[cell]) and shortcut == replace(job).shortcut(cell):
             _point(job.store, shortcut, ending)
     return [results[cell] for cell in shortcuts]
+
+
+def kept_results(job: Job, cells: Sequence[Cell], out: Path) -> dict[Cell, CellResult]:
+    """Those of the cells that `out` has under the job's settings and seeds, if it keeps them."""
+    named = {(str(cell.defense), str(cell.attack)): cell for cell in cells if not cell.earlier}
+    wanted = job.suite.model_dump(mode="json"), job.seeds.building, job.seeds.fitting
+    kept = {}
+    for folder in sorted({file.parent for file in record_files(out)}) if job.keep else ():
+        with suppress(UserError):  # A cell that was cut short or damaged runs again.
+            records = [read_record(folder / f"{split}{SUFFIX}") for split in SPLITS]
+            first = records[0]
+            cell = named.get((first.defense, first.attack))
+            if cell and (first.protocol.settings, first.build_seed, first.seed) == wanted:
+                kept[cell] = CellResult(records, cached=True, folder=folder)
+    return kept
 
 
 def board_folder(out: Path, protocol: Protocol) -> Path:

@@ -44,7 +44,10 @@ class Seeds(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """All that the cells of one run have in common. `ray` is `local` or a cluster's address."""
+    """All that the cells of one run have in common. `ray` is `local` or a cluster's address.
+
+    With `keep`, a cell that already has results where they are written does not run.
+    """
 
     suite: Suite
     defenses: Registry
@@ -56,6 +59,7 @@ class Job:
     retrain: bool = False
     ray: str | None = None
     detectors: Registry = DETECTORS
+    keep: bool = False
 
     @cached_property
     def splits(self) -> Splits:

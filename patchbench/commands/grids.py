@@ -43,7 +43,7 @@ def run(
     if dry_run:
         from patchbench.benchmark.run.forecast import forecast
 
-        steps = forecast(job, cells)
+        steps = forecast(job, cells, out)
         options.echo_json(list(map(vars, steps))) if as_json else click.echo(
             summarise_forecast(steps)
         )

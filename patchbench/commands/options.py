@@ -128,6 +128,11 @@ of_run = _together(
         "--ray", metavar="local|ADDRESS", help="Run the steps side by side, as Ray tasks."
     ),
     click.option("--out", type=FOLDER, default="results", help="Where records and pictures go."),
+    click.option(
+        "--keep",
+        is_flag=True,
+        help="Skip the cells that --out has, even if their code has changed since.",
+    ),
 )
 
 

@@ -1,5 +1,6 @@
 """Run the paper's pipeline, and write its models, patches, figures and report."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from patchbench.benchmark.run.job import Job
 from patchbench.benchmark.run.pictures import draw_gallery, draw_sheet
 from patchbench.benchmark.run.workbench import Workbench
 from patchbench.benchmark.scoring.metrics import precision_curve, score_each
+from patchbench.benchmark.scoring.records import Record
+from patchbench.benchmark.threat.patches import Patch, load_saved
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 from patchbench.experiments.reproduction_plan import Plan, make_plan
 from patchbench.experiments.running import run_cells
@@ -37,7 +40,7 @@ def reproduce(job: Job, out: Path, photos: bool) -> str:
     steps = {
         step.step + f", seed {each.seeds.fitting}" * (each is not job): step
         for each, cells in runs
-        for step in forecast(each, cells)
+        for step in forecast(each, cells, out)
         if each is job or step.step.startswith("Run")
     }
     notice(summarise_forecast([replace(step, step=name) for name, step in steps.items()]))
@@ -64,7 +67,7 @@ def reproduce(job: Job, out: Path, photos: bool) -> str:
         all_classes_images=len(plan.all_classes.samples) if plan.all_classes else 0,
         class_ap=_class_ap(bench, plan, models),
         costs=_costs(bench, models, manifest),
-        curves=_curves(bench, models),
+        curves=_curves(bench, models, records),
         recipes={defense: dict(trainable(model).recipe) for defense, model in models.items()},
         patch_set_steps=manifest.fitting.steps,
         skipped=plan.skipped,
@@ -121,7 +124,18 @@ def _costs(
     return costs
 
 
-def _curves(bench: Workbench, models: dict[str, Detector]) -> dict[str, list[float]]:
+def _curves(
+    bench: Workbench, models: dict[str, Detector], records: list[Record]
+) -> dict[str, list[float]]:
+    def patches(defense: str, attack: str) -> Sequence[Patch]:
+        if attack != "whitebox":
+            return bench.attack(models[defense], Spec(attack)).pixels
+        # The store may lack a cell that was kept.
+        file = next(
+            r.file for r in records if r.file and (r.defense, r.attack) == (defense, attack)
+        )
+        return [load_saved(file.with_name("patch.png"))]
+
     target, curves = bench.suite.threat.target, {}
     wanted = [
         (f"{name}, {attack}", defense, attack, target)
@@ -132,9 +146,7 @@ def _curves(bench: Workbench, models: dict[str, Detector]) -> dict[str, list[flo
         *wanted,
         ("Ad-YOLO, p1: the patches", "adyolo", "p1", PATCH_CLASS),
     ]:
-        found = bench.evaluate(
-            models[defense], bench.splits.i1, bench.attack(models[defense], Spec(attack)).pixels
-        )
+        found = bench.evaluate(models[defense], bench.splits.i1, patches(defense, attack))
         curve = precision_curve(found.truths, found.detections, kind, bench.suite.scoring)
         curves[label] = curve.round(2).tolist()
     return curves

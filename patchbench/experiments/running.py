@@ -27,6 +27,7 @@ def make_job(
     seed: int = 0,
     ray: str | None = None,
     attack_seed: int | None = None,
+    keep: bool = False,
     **choices: Any,
 ) -> Job:
     overrides = Overrides(**choices)
@@ -37,7 +38,9 @@ def make_job(
     seeds = Seeds(
         seed, seed if attack_seed is None else attack_seed, seed * (resolved.protocol == 1)
     )
-    return Job(resolved, DEFENSES, ATTACKS, *places, device, seeds, overrides.retrain, ray)
+    return Job(
+        resolved, DEFENSES, ATTACKS, *places, device, seeds, overrides.retrain, ray, keep=keep
+    )
 
 
 @dataclass(frozen=True)
