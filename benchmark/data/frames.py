@@ -83,8 +83,12 @@ def by_shape(samples: Sequence[Sample], long_side: int) -> list[list[Sample]]:
     """Groups that pad to one shape. In their batches, no image's padding depends on another's."""
     groups: dict[tuple[int, ...], list[Sample]] = defaultdict(list)
     for sample in samples:
-        groups[tuple(map(_padded, sample.resized(long_side)))].append(sample)
+        groups[padded_size(sample, long_side)].append(sample)
     return list(groups.values())
+
+
+def padded_size(sample: Sample, long_side: int) -> tuple[int, ...]:
+    return tuple(map(_padded, sample.resized(long_side)))
 
 
 def draw_batch(groups: list[list[Sample]], size: int, rng: np.random.Generator) -> list[Sample]:

@@ -33,8 +33,6 @@ from patchbench.benchmark.threat.printability import threat_key
 
 T = TypeVar("T", bound=Learner)
 
-_ATTACKED_KEPT = 1
-
 
 class FrameEdit(Protocol):
     """Alters I0's images as a detector trains on them."""
@@ -115,7 +113,7 @@ class Context:
             key["start"] = patch_fingerprint([start])
 
         def make(folder: Path) -> None:
-            seed, attacked = (self.seed, run), list(map(self.attacked, fitting.as_list(detector)))
+            seed, attacked = (self.seed, run), self.attacked(detector)
             patch = PixelPatch(self.suite.fitting, seed, start)
             fitter = PatchFitter(
                 attacked, objective, self.suite, self.compute, self.frames, seed, patch, size
@@ -125,16 +123,18 @@ class Context:
         folder = self.fetch("patches", key, make, Cost.of_fitting(self.suite, size))
         return Fit.load(folder) if folder else _stand_in(key)
 
-    def attacked(self, detector: Detector) -> Attacked:
-        """The last two are kept, or an attack of many short runs would spend its time here."""
+    def attacked(self, detectors: Detectors) -> list[Attacked]:
+        """Those of the last fit are kept, or an attack of many short runs would spend its time
+        here. Others go, since each holds gigabytes."""
         suite, kept = self.suite, self._attacked
         given = self.i0.fingerprint, threat_key(suite.threat), suite.scoring, str(self.compute)
-        key = digest(model_key(detector), given)
-        if key not in kept:
-            for old in list(kept)[:-_ATTACKED_KEPT]:
-                del kept[old]
-            kept[key] = Attacked(detector, self.i0, suite, self.compute, self.frames)
-        return kept[key]
+        wanted = [(digest(model_key(each), given), each) for each in fitting.as_list(detectors)]
+        for key in kept.keys() - dict(wanted).keys():
+            del kept[key]
+        for key, detector in wanted:
+            if key not in kept:
+                kept[key] = Attacked(detector, self.i0, suite, self.compute, self.frames)
+        return [kept[key] for key, _ in wanted]
 
     def find_patch(
         self, detector: Detector, method: str, find: Callable[[Path], Tensor], cost: Cost

@@ -1,7 +1,9 @@
 """A detector as the attack loop sees it, with all that is worked out once for every fit on it."""
 
+import math
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +13,12 @@ from patchbench.benchmark.config.suite import Suite
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.data.close_ups import CloseUps
 from patchbench.benchmark.data.dataset import Dataset
-from patchbench.benchmark.data.frames import Frame, Frames, by_shape, draw_batch, stack
-from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.data.frames import Frame, Frames, by_shape, draw_batch, padded_size, stack
+from patchbench.benchmark.detectors.base import Detector, Differentiable
 from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.detectors.randomness import seeded
 from patchbench.benchmark.devices.compute import Compute, upload
+from patchbench.benchmark.optim.behind_defense import BehindDefense
 from patchbench.benchmark.optim.calibration import Calibration
 from patchbench.benchmark.optim.gradients import Probe, attackable
 from patchbench.benchmark.optim.losses import Targets
@@ -26,6 +29,12 @@ from patchbench.benchmark.threat.probe_scenes import probe_patch
 
 _PROBED, _PROBE_SIDE = 4, 48
 _CALIBRATED_ON = 32
+
+
+class _Batch(NamedTuple):
+    frames: list[Frame]
+    footprints: list[Footprint]
+    images: Tensor
 
 
 class Attacked:
@@ -44,17 +53,18 @@ class Attacked:
         self._detector, self.surrogate, self.draws = attackable(
             detector, self._compute, self._probe
         )
-        # On a GPU, a launch for each crop costs more than the whole batch does.
-        on_cpu = compute.device.type == "cpu" and torch.backends.mkldnn.is_available()
-        split = self._detector.split() if on_cpu else None
-        self._windowed = WindowedDetector(split) if split else None
 
     def candidates(
         self, images: Tensor, frames: Sequence[Frame], footprints: Sequence[Footprint]
     ) -> Candidates:
+        """`images` is the stack of `frames`, which are the dataset's, changed in `footprints`."""
+        if not self.fast_path:
+            return self.whole(images)
         with self._compute.autocast():
-            if self._windowed:
-                return self._windowed.candidates(images, frames, footprints)
+            return self.fast_path.candidates(images, frames, [f.windows for f in footprints])
+
+    def whole(self, images: Tensor) -> Candidates:
+        with self._compute.autocast():
             return self._detector.candidates(images)
 
     def targets(self, frames: Sequence[Frame], footprints: Sequence[Footprint]) -> Targets:
@@ -82,17 +92,47 @@ class Attacked:
                 scores.append(final.sure(target, 0).scores)
             evasion = 0.0
             if found.evasion is not None:
-                both = self._probed()[:2]
+                batch = self._probed
+                both = stack(batch.frames, self._compute.device), batch.images.clone()
                 clean, patched = (self._detector.candidates(x).evasion for x in both)
                 evasion = abs(float(patched or 0) - float(clean or 0))
         return Calibration.of(np.concatenate(scores), shown.count(target), evasion)
 
-    def _probe(self) -> Probe:
-        clean, patched, targets = self._probed()
-        return Probe(patched, (patched != clean).any(dim=1, keepdim=True), targets, self._scoring)
+    @cached_property
+    def fast_path(self) -> WindowedDetector | BehindDefense | None:
+        # On a GPU, a launch for each crop costs more than the whole batch does.
+        if self._compute.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+            return None
 
-    def _probed(self) -> tuple[Tensor, Tensor, Targets]:
-        """A batch, and the same under patches. A defense may act only on noise or a real one."""
+        def clean(frame: Frame) -> Tensor:
+            return stack([frame], self._compute.device)
+
+        side = self._scoring.image_size
+        pixels = sum(math.prod(padded_size(sample, side)) for sample in self._dataset.samples)
+        if split := self._detector.split():
+            return WindowedDetector(split, clean, pixels)
+        networks = [
+            (part, split)
+            for part in self._detector.modules()
+            if isinstance(part, Differentiable) and not part.members() and (split := part.split())
+        ]
+        if len(networks) != 1 or self.draws > 1:
+            return None
+        path = BehindDefense(self._detector, *networks[0], clean, pixels)
+        # A stand-in gradient can lead through pixels that the patch leaves as they were.
+        frames, footprints, _ = self._probed
+        windowed = partial(path.candidates, frames=frames, windows=[f.windows for f in footprints])
+        with self._compute.autocast():
+            return path if self._probe().agree(self.whole, windowed) else None
+
+    def _probe(self) -> Probe:
+        frames, footprints, images = self._probed
+        covered = (images != stack(frames, self._compute.device)).any(dim=1, keepdim=True)
+        return Probe(images, covered, self.targets(frames, footprints), self._scoring)
+
+    @cached_property
+    def _probed(self) -> _Batch:
+        """A defense may act only on noise, or only on a real patch, so it has both."""
         rng, device = stream("probe"), self._compute.device
         samples = draw_batch(self.groups, _PROBED, rng)
         frames = self._frames.load_all(samples, self._scoring.image_size)
@@ -103,4 +143,4 @@ class Attacked:
         images = torch.cat(
             [paste(clean[[i]], patches[i % 2], [worn]) for i, worn in enumerate(footprints)]
         )
-        return clean, images, self.targets(frames, footprints)
+        return _Batch(frames, footprints, images)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -160,7 +161,10 @@ class PatchFitter:
         with seeded("fitting", self._seed, number):
             for each in self._attacked:
                 targets = each.targets(frames, footprints)
-                draws = [each.candidates(images, frames, footprints) for _ in range(each.draws)]
+                # Patches reach nearly all of a close-up, so nothing in one is worth skipping.
+                windowed = partial(each.candidates, frames=frames, footprints=footprints)
+                forward = each.whole if self._close_ups else windowed
+                draws = [forward(images) for _ in range(each.draws)]
                 if self._objective.by_rank:
                     draws = [each.calibration(found, targets.index) for found in draws]
                 means.append(torch.stack([loss(found, targets) for found in draws]).mean())

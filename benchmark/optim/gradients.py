@@ -18,6 +18,7 @@ from patchbench.benchmark.config.settings import Scoring
 from patchbench.benchmark.core.errors import UnsupportedError
 from patchbench.benchmark.data.dataset import Annotation, Truth
 from patchbench.benchmark.detectors.base import Detector, Differentiable, differentiable
+from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.detectors.preprocessed import Preprocessed, Transform, straight_through
 from patchbench.benchmark.detectors.randomness import DRAWS, is_random, seeded
 from patchbench.benchmark.devices.compute import Compute
@@ -31,6 +32,9 @@ _STEP = 16 / 255
 _NEARLY_AS_GOOD = 0.7
 _DISAGREEMENT = 0.15  # Of people's scores. A defense's own NMS changes them by less.
 _SAME_ORDER = 30  # A gradient that is scaled further than this is lost beside the other losses.
+_ROUNDING = 0.15  # Of a gradient's length. In bf16, the order of the sums moves it by less.
+
+Forward = Callable[[Tensor], Candidates]
 
 
 class NoGradientError(UnsupportedError):
@@ -46,16 +50,23 @@ class Probe:
     targets: Targets
     scoring: Scoring
 
-    def loss(self, detector: Differentiable, images: Tensor) -> Tensor:
+    def loss(self, forward: Forward, images: Tensor) -> Tensor:
         with seeded("probe"):
-            return per_person_loss(detector.candidates(images), self.targets)
+            return per_person_loss(forward(images), self.targets)
 
-    def gradient(self, detector: Differentiable) -> Tensor | None:
+    def gradient(self, forward: Forward) -> Tensor | None:
         """None if it is zero or not finite."""
         images = self.images.clone().requires_grad_()
-        (gradient,) = torch.autograd.grad(self.loss(detector, images.clone()), images)
+        (gradient,) = torch.autograd.grad(self.loss(forward, images.clone()), images)
         gradient = gradient * self.covered
         return gradient if 0 < gradient.norm() < torch.inf else None
+
+    def agree(self, one: Forward, other: Forward) -> bool:
+        """Whether two ways to run a detector give one gradient."""
+        first, second = self.gradient(one), self.gradient(other)
+        if first is None or second is None:
+            return False
+        return bool((first - second).norm() <= _ROUNDING * first.norm())
 
     def is_candid(self, detector: Differentiable) -> bool:
         """Whether the candidates that an attack is shown are those that it is scored on."""
@@ -75,7 +86,7 @@ class Probe:
     def gain(self, detector: Differentiable, gradient: Tensor) -> float:
         """How much lower the loss is a step down `gradient` than a step up it."""
         down, up = ((self.images + way * _STEP * gradient.sign()).clamp(0, 1) for way in (-1, 1))
-        return float(self.loss(detector, up) - self.loss(detector, down))
+        return float(self.loss(detector.candidates, up) - self.loss(detector.candidates, down))
 
 
 class Attackable(NamedTuple):
@@ -132,12 +143,12 @@ def _with_gradient(frozen: Detector, probe: Probe) -> tuple[Differentiable, bool
 
 def _wins(own: Differentiable, bypass: Differentiable | None, probe: Probe) -> bool:
     try:
-        offered = probe.gradient(own)
+        offered = probe.gradient(own.candidates)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:  # How torch refuses NumPy on, or a gradient of, what is detached.
         return False
-    surrogate = probe.gradient(bypass) if bypass and offered is not None else None
+    surrogate = probe.gradient(bypass.candidates) if bypass and offered is not None else None
     if offered is None or surrogate is None:
         return offered is not None
     if not 1 / _SAME_ORDER < offered.norm() / surrogate.norm() < _SAME_ORDER:
