@@ -14,6 +14,7 @@ from patchbench.benchmark.core.errors import UserError, as_user_error, require
 from patchbench.benchmark.core.hashing import digest
 from patchbench.benchmark.detectors.base import Differentiable
 from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.detectors.layers import fold_convolutions
 
 
 class HuggingFace(Differentiable):
@@ -33,6 +34,11 @@ class HuggingFace(Differentiable):
         self._size = size if all(size) else None
         self.identity = digest(model.config.model_type, self._scaling, self._size)
         self.depends_on = digest(model.config.to_json_string())
+
+    def speed_up(self, dtype: torch.dtype) -> None:
+        """Only a ResNet is known to register its layers in the order that they run."""
+        if "resnet" in str(getattr(self.model.config, "backbone_config", "")):
+            fold_convolutions(self.model.base_model.backbone, dtype)
 
     def candidates(self, images: Tensor) -> Candidates:
         pixels = interpolate(images, self._size, mode="bilinear") if self._size else images

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils._pytree import tree_map
 from torchvision import models
 from torchvision.models import detection
 
@@ -21,6 +22,8 @@ from patchbench.benchmark.data.dataset import Truth
 from patchbench.benchmark.data.formats.names import read_names
 from patchbench.benchmark.detectors.base import Detector, Differentiable, Trainable, as_detections
 from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.detectors.layers import fold_convolutions
+from patchbench.benchmark.detectors.rows import by_rows
 from patchbench.benchmark.detectors.torchvision_checkpoints import restore
 from patchbench.benchmark.devices.compute import upload
 
@@ -32,11 +35,20 @@ _ABSENT = 30.0
 class _Adapter(Differentiable):
     """`names` has one for each of the model's outputs, the background and unused ones too."""
 
+    half_precision = True
+
     def __init__(self, model: Any, names: Sequence[str], identity: str) -> None:
         super().__init__()
         self.model: Any = model
         self.identity = identity
         self._name(names)
+
+    def speed_up(self, dtype: torch.dtype) -> None:
+        fold_convolutions(self.model.backbone, dtype)
+        # Anchors and boxes take the type of these outputs, and bf16 would move them by pixels.
+        for name, part in self.model.named_modules():
+            if name in {"backbone", "head", "rpn.head", "roi_heads.box_predictor"}:
+                part.register_forward_hook(_in_float32)
 
     def detect(self, images: Tensor, scoring: Scoring) -> list[Detections]:
         """The model's own post-processing, at the suite's floor and NMS threshold."""
@@ -67,6 +79,10 @@ class _Adapter(Differentiable):
         (height, width), (ours_high, ours_wide) = batch.image_sizes[0], images.shape[2:]
         scale = images.new_tensor([ours_wide / width, ours_high / height] * 2)
         return batch, self.model.backbone(batch.tensors), scale
+
+
+def _in_float32(part: nn.Module, inputs: object, outputs: object) -> object:
+    return tree_map(Tensor.float, outputs)
 
 
 class OneStage(_Adapter):
@@ -100,11 +116,21 @@ class FasterRCNN(_Adapter, Trainable):
         # A proposal of the whole image stands in where there are none.
         whole = images.new_tensor([[0, 0, *batch.image_sizes[0][::-1]]])
         proposals = [own if len(own) else whole for own in proposals]
-        pooled = heads.box_roi_pool(features, proposals, batch.image_sizes)
-        logits, offsets = heads.box_predictor(heads.box_head(pooled))
+        counts = list(map(len, proposals))
+
+        def described(wanted: Tensor, *maps: Tensor) -> Tensor:
+            some = [
+                own[chosen] for own, chosen in zip(proposals, wanted.split(counts), strict=True)
+            ]
+            pooled = heads.box_roi_pool(
+                dict(zip(features, maps, strict=True)), some, batch.image_sizes
+            )
+            rows: Tensor = heads.box_head(pooled)
+            return rows
+
+        logits, offsets = heads.box_predictor(by_rows(described, sum(counts), *features.values()))
         likeliest = kept[logits[:, kept].argmax(1)]
         boxes = heads.box_coder.decode(offsets, proposals)[torch.arange(len(logits)), likeliest]
-        counts = list(map(len, proposals))
         boxes, logits, real = (
             pad_sequence(list(rows.split(counts)), batch_first=True)
             for rows in (boxes * scale, logits, torch.ones_like(logits[:, :1]))
@@ -121,7 +147,8 @@ class FasterRCNN(_Adapter, Trainable):
             targets.append(
                 {"boxes": upload(boxes, images.device), "labels": upload(labels, images.device)}
             )
-        return torch.stack(list(self._sized(images)(list(images), targets).values())).sum()
+        with torch.autocast(images.device.type, enabled=False):  # Or anchors would be in bf16.
+            return torch.stack(list(self._sized(images)(list(images), targets).values())).sum()
 
     def with_class(self, name: str) -> Self:
         grown = copy.deepcopy(self)
