@@ -57,12 +57,13 @@ class Placement:
         )
         dx, dy = ((at + 0.5 - c) * 2 / self.side for at, c in ((columns, self.x), (rows, self.y)))
         u, v = cos * dx + sin * dy[:, None], (cos * dy[:, None] - sin * dx) / self.aspect
-        depth = 1 + across * u + down * v
+        tilted = bool(across or down)
+        depth = 1 + across * u + down * v if tilted else np.ones(())
         wide, tall = (depth * (1 + 2 * self.fringe / self.side / a) for a in (1, self.aspect))
         inside = (-wide <= u) & (u < wide) & (-tall <= v) & (v < tall)
-        row, column = np.nonzero(inside)
-        pixels = np.stack([rows[row], columns[column]], axis=1)
-        points = np.stack([u[inside], v[inside]], axis=1) / depth[inside, None]
+        # Here and in `cover`, arrays lie column by column: NumPy is slow along short rows.
+        pixels = np.array([each[inside] for each in np.broadcast_arrays(rows[:, None], columns)]).T
+        points = (np.array([u[inside], v[inside]]) / (depth[inside] if tilted else 1)).T
         if self.mask is None:
             return pixels, points
         cells = ((points[:, ::-1] + 1) / 2 * self.mask.shape).astype(int)
@@ -73,8 +74,9 @@ class Placement:
         """The share of each pixel that lies on the patch."""
         if not self.fringe:
             return np.ones((len(points), 1))
-        inside = (1 - np.abs(points)) * (self.side / 2, self.side * self.aspect / 2)
-        shares: np.ndarray = (0.5 + inside / (2 * self.fringe)).clip(0, 1).prod(1, keepdims=True)
+        inside = (1 - np.abs(points.T)) * [[self.side / 2], [self.side * self.aspect / 2]]
+        across, down = (0.5 + inside / (2 * self.fringe)).clip(0, 1)
+        shares: np.ndarray = (across * down)[:, None]
         return shares
 
 
@@ -104,11 +106,13 @@ def draw_placements(
     truth: Truth, threat: Threat, rng: np.random.Generator, long_side: int = 1
 ) -> list[Placement]:
     """One on every target. Larger people are nearer, so theirs come last and lie on top."""
-    boxes = truth.boxes[(truth.labels == threat.target) & ~truth.crowd].tolist()
+    boxes = truth.boxes[(truth.labels == threat.target) & ~truth.crowd]
+    people = zip(boxes.tolist(), size_of(boxes, long_side).tolist(), strict=True)
     placements = []
-    for left, top, right, bottom in sorted(boxes, key=lambda box: (box[3] - box[1], box)):
+    for (left, top, right, bottom), size in sorted(people, key=lambda p: (p[0][3] - p[0][1], p)):
         turn, contrast, brightness = rng.uniform(-1, 1, 3).tolist()
-        tilt, shading, tint, (blur,) = np.split(rng.uniform(-1, 1, 8), [2, 4, 7])
+        drawn = rng.uniform(-1, 1, 8)
+        tilt, shading, tint, blur = drawn[:2], drawn[2:4], drawn[4:7], drawn[7]
         varies = threat.shift or threat.scale_jitter
         across, down, growth = rng.uniform(-1, 1, 3).tolist() if varies else (0, 0, 0)
         side = threat.scale * math.hypot(right - left, bottom - top)
@@ -125,7 +129,7 @@ def draw_placements(
                 tint=(1 + tint * threat.lighting).tolist(),
                 blur=abs(blur) * threat.blur,
                 fringe=0.5 * threat.antialias,
-                size=int(size_of(np.array([[left, top, right, bottom]]), long_side)[0]),
+                size=size,
             )
         )
     return placements
@@ -133,28 +137,30 @@ def draw_placements(
 
 def cover(placements: Sequence[Placement], width: int, height: int) -> Footprint:
     """Later placements lie on top."""
-    pixels, looks = [np.empty((0, 2), np.int64)], [np.empty((0, LOOK_COLUMNS), np.float32)]
+    pixels, looks = [np.empty((2, 0), np.int64)], [np.empty((LOOK_COLUMNS, 0), np.float32)]
     windows: list[Window] = []
     spans = []
     taken = np.zeros((height, width), dtype=bool)
     for at in reversed(placements):
         covered, points = at.covered(width, height)
-        free = ~taken[*covered.T]
-        if not free.any():
+        if not (free := ~taken[*covered.T]).all():
+            covered, points = (np.compress(free, each.T, axis=1).T for each in (covered, points))
+        if not len(covered):
             continue
-        row, column = covered[free].T
+        row, column = covered.T
         taken[row, column] = True
-        look = np.empty((len(row), LOOK_COLUMNS), dtype=np.float32)
-        look[:, POINT] = points[free]
+        look = np.empty((len(row), LOOK_COLUMNS), np.float32, order="F")
+        look[:, POINT] = points
         look[:, BLUR] = at.blur * 2 / at.side
-        look[:, GAIN] = np.outer(at.contrast * (1 + look[:, POINT] @ at.shading), at.tint)
+        shade = 1 + look[:, POINT] @ at.shading if any(at.shading) else 1
+        look[:, GAIN] = np.outer(at.tint, at.contrast * shade).T
         look[:, OFFSET] = at.brightness
-        look[:, COVER] = at.coverage(points[free])
+        look[:, COVER] = at.coverage(points)
         spans.append(Span(len(row), at.side, at.size))
-        pixels.append(covered[free])
-        looks.append(look)
+        pixels.append(covered.T)
+        looks.append(look.T)
         windows.append((int(column.min()), int(row[0]), int(column.max()) + 1, int(row[-1]) + 1))
-    return Footprint(np.concatenate(pixels), np.concatenate(looks), windows, spans)
+    return Footprint(np.hstack(pixels).T, np.hstack(looks).T, windows, spans)
 
 
 def corner_side(threat: Threat, long_side: int) -> int:
@@ -168,12 +174,11 @@ def _on_background(
     """The same patch, wholly inside the image and clear of every target, if there is room."""
     extent, reach = np.array(frame.pixels.shape[:0:-1]), at.side / math.sqrt(2)
     taken = frame.truth.boxes[frame.truth.labels == threat.target]
-    for centre in rng.random((_BACKGROUND_TRIES, 2)) * extent:
-        low, high = centre - reach, centre + reach
-        touches = ((low < taken[:, 2:]) & (high > taken[:, :2])).all(axis=1).any()
-        if (low >= 0).all() and (high <= extent).all() and not touches:
-            return [replace(at, x=centre[0], y=centre[1])]
-    return []
+    centres = rng.random((_BACKGROUND_TRIES, 1, 2)) * extent
+    low, high = centres - reach, centres + reach
+    touches = ((low < taken[:, 2:]) & (high > taken[:, :2])).all(axis=2).any(axis=1)
+    fits = ((low >= 0) & (high <= extent)).all(axis=(1, 2))
+    return [replace(at, x=x, y=y) for x, y in centres[fits & ~touches, 0][:1]]
 
 
 def draw_footprint(
