@@ -35,7 +35,7 @@ from patchbench.benchmark.threat.patches import flattened, load_saved, patch_fin
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 from patchbench.benchmark.threat.printability import threat_key
 
-_GLANCE = 2
+_GLANCE, _SEEN = 2, 128
 _ABOUT_THE_FIT = flags.ZERO_GRADIENT, flags.NOT_CONVERGED, flags.NOT_CARRIED_OVER
 
 
@@ -157,6 +157,7 @@ class CellRun:
             if PATCH_CLASS in self._defended.classes
             else None,
             seed=self._origin.seed,
+            images=len(first.truths),
             build_seed=bench.context.seed,
             defense_fingerprint=self._defended.fingerprint(),
             patch_fingerprint=patch_fingerprint(made.pixels),
@@ -222,9 +223,11 @@ def _conditions(protocol: Protocol) -> tuple[object, ...]:
 
 
 def datasets(bench: Workbench, cell: Cell) -> dict[SplitName, Dataset]:
-    return (
-        {"I1": bench.splits.i1} if cell.earlier else {"I0": bench.splits.i0, "I1": bench.splits.i1}
-    )
+    """What a cell is scored on. No rank uses I0, so only the paper's protocol scores all of it."""
+    seen, unseen = bench.splits.i0, bench.splits.i1
+    if cell.earlier:
+        return {"I1": unseen}
+    return {"I0": seen if bench.suite.protocol == 1 else seen.pick(_SEEN, "scored"), "I1": unseen}
 
 
 def describe_protocol(bench: Workbench) -> Protocol:

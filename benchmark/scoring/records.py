@@ -99,6 +99,7 @@ class Record(Outcome):
     resampled: list[float]
     person_scores: list[float] = []
     build_seed: int | None = None
+    images: int | None = None
     threshold: float | None = None
     clean_recall_at_fppi: float | None = None
     recall_at_fppi: float | None = None

@@ -34,8 +34,10 @@ def summarise_run(report: Report) -> str:
     if records := report.records:
         protocol = records[0].protocol
         seen, unseen = (protocol.data[split] for split in SPLITS)
+        scored = records[0].images
+        share = f"{scored} of the " if scored and scored < seen.images else ""
         lines += [
-            f"I0: {seen.images} images of {seen.name}, which patches are fitted on. "
+            f"I0: {share}{seen.images} images of {seen.name}, which patches are fitted on. "
             f"I1: {unseen.images} unseen images of {unseen.name}"
             f"{', model-labelled' * unseen.model_labelled}.",
             f"AP, hidden and recall are in percent. {_thresholds(protocol.settings['scoring'])}",
