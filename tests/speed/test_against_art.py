@@ -2,6 +2,9 @@
 
 import copy
 from dataclasses import replace
+from pathlib import Path
+from tempfile import mkdtemp
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,25 +12,33 @@ import torch
 from art.attacks.evasion import AdversarialPatchPyTorch
 from art.estimators.object_detection import PyTorchObjectDetector
 from PIL import Image
+from torchvision.models.detection import fasterrcnn_resnet50_fpn
+from torchvision.transforms.v2.functional import gaussian_blur
 
 from patchbench.attacks.thys import OBJECTIVES
 from patchbench.benchmark.config.suite import load_suite
 from patchbench.benchmark.data.files import ImageFile
 from patchbench.benchmark.data.formats.voc import VOC_CLASSES
-from patchbench.benchmark.data.frames import GREY, Frames, to_picture
+from patchbench.benchmark.data.frames import GREY, Frames, stack, to_picture
+from patchbench.benchmark.detectors import torchvision_models
+from patchbench.benchmark.detectors.darknet import load_darknet
+from patchbench.benchmark.detectors.huggingface import load_huggingface
 from patchbench.benchmark.detectors.networks import darknet19
+from patchbench.benchmark.detectors.preprocessed import Preprocessed
+from patchbench.benchmark.detectors.torchvision_models import FasterRCNN
 from patchbench.benchmark.detectors.yolov2 import YOLOv2
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.optim.attacked import Attacked
 from patchbench.benchmark.optim.fitting import PatchFitter
+from patchbench.defenses.lgs import LGS
+from patchbench.defenses.sac import SAC
 
-SIZE, BATCH, IMAGES = 416, 8, 32
-# Our time includes folding, decoding and filling the caches. A default run makes 13 passes.
-PASSES = 8
+SIZE, BATCH = 416, 8
+LARGE, SMALL = (32, 8), (8, 3)  # Images, and our passes over them. A default run makes 13.
 P_OBJ = OBJECTIVES["obj"]
 TARGETS = {
-    ("darknet19", "bfloat16"): 6, ("darknet19", "float32"): 3,
-    ("compact", "bfloat16"): 5, ("compact", "float32"): 2.5,
+    ("darknet19", "bfloat16"): 8, ("darknet19", "float32"): 3,
+    ("compact", "bfloat16"): 8, ("compact", "float32"): 2.5,
 }  # fmt: skip
 
 
@@ -39,7 +50,14 @@ class ObjectnessLoss(torch.nn.Module):
         self.detector = detector
 
     def forward(self, images, targets):
-        return {"loss_total": P_OBJ.loss(self.detector.candidates(images), 0)}
+        self.detector.eval()  # ART turns training on, which would change what some compute.
+        with mock.patch.object(torchvision_models, "by_rows", every_row):
+            return {"loss_total": P_OBJ.loss(self.detector.candidates(images), 0)}
+
+
+def every_row(function, count, *maps):
+    """Faster R-CNN's backward pass as torchvision has it, through all the proposals."""
+    return function(torch.ones(count, dtype=torch.bool, device=maps[0].device), *maps)
 
 
 def art_attack(detector, resolution):
@@ -73,51 +91,90 @@ def letterboxed(sample, folder):
     return replace(sample, picture=picture, width=SIZE, height=SIZE, truth=frame.truth)
 
 
+@pytest.fixture
+def against_art(side_by_side, report, photographs, tmp_path):
+    """Our time is a whole fit from cold, with folding, probing, decoding and filling the caches."""
+
+    def compare(name, detector, target, precision="bfloat16", shape="square", size=LARGE):
+        fastest, (count, passes) = Compute.choose(), size
+        compute = replace(fastest, dtype=getattr(torch, precision))
+        if precision == "bfloat16" and compute != fastest:
+            pytest.skip("this device has no fast bfloat16")
+        samples = photographs.pick(count, "against ART").samples
+        squares = [letterboxed(sample, tmp_path) for sample in samples]
+        dataset = replace(photographs, samples=squares if shape == "square" else samples)
+        fitting = {"batch": BATCH, "steps": passes * count // BATCH}
+        suite = load_suite("inria").under(1).changed({"fitting": fitting})
+
+        pixels = np.stack([np.asarray(s.picture.open()).transpose(2, 0, 1) for s in squares])
+        pixels = np.ascontiguousarray(pixels, dtype=np.float32) / 255
+        # ART fails on unequal box counts, and this loss reads no labels, so each image gives one.
+        labels = [
+            {"boxes": s.truth.boxes[:1], "labels": np.zeros(1, np.int64), "scores": np.ones(1)}
+            for s in squares
+        ]
+        attack = art_attack(detector, suite.fitting.resolution)
+        attack.generate(pixels[:BATCH], labels[:BATCH])
+        patches = {}
+
+        def ours():
+            given = suite, compute, Frames()
+            fitter = PatchFitter([Attacked(detector, dataset, *given)], P_OBJ, *given, (0, 0))
+            patches["ours"] = fitter.run(Path(mkdtemp(dir=tmp_path))).patch  # None resumes.
+
+        def theirs():
+            patches["art"], _ = attack.generate(pixels, labels)
+
+        our_time, their_time = side_by_side(ours, theirs)
+        assert all((patch != 0.5).any() for patch in patches.values())
+        our_rate, their_rate = passes * count / our_time, count / their_time
+        report(
+            f"Fitting: {name}, {precision}, {shape}",
+            f"{our_rate:.1f} images/s",
+            f"ART, {their_rate:.2f} images/s",
+            f"{our_rate / their_rate:.1f}x",
+            f"at least {target}x",
+        )
+
+    return compare
+
+
+def settled(network, photographs):
+    """Random weights give every cell the same score until batch norm has seen a photograph."""
+    frames = Frames().load_all(photographs.samples[:2], SIZE)
+    torch.optim.swa_utils.update_bn([stack(frames, torch.device("cpu"))], network)
+
+
 @pytest.mark.parametrize("shape", ["square", "as shot"])
 @pytest.mark.parametrize(("body", "precision"), TARGETS)
-def test_fitting(side_by_side, report, photographs, m0, tmp_path, body, precision, shape):
-    fastest = Compute.choose()
-    compute = replace(fastest, dtype=getattr(torch, precision))
-    if precision == "bfloat16" and compute != fastest:
-        pytest.skip("this device has no fast bfloat16")
-    detector = m0 if body == "compact" else YOLOv2(darknet19(), VOC_CLASSES).eval()
-    samples = photographs.samples[:: len(photographs.samples) // IMAGES][:IMAGES]
-    squares = [letterboxed(sample, tmp_path) for sample in samples]
-    dataset = replace(photographs, samples=squares if shape == "square" else samples)
-    suite = (
-        load_suite("inria")
-        .under(1)
-        .changed({"fitting": {"batch": BATCH, "steps": PASSES * IMAGES // BATCH}})
-    )
+def test_fitting(against_art, photographs, m0, body, precision, shape):
+    detector = m0
+    if body == "darknet19":
+        settled(detector := YOLOv2(darknet19(), VOC_CLASSES).eval(), photographs)
+    against_art(body, detector, TARGETS[body, precision], precision, shape)
 
-    pixels = np.stack([np.asarray(s.picture.open()).transpose(2, 0, 1) for s in squares])
-    pixels = np.ascontiguousarray(pixels, dtype=np.float32) / 255
-    # ART fails on unequal box counts, and this loss reads no labels, so each image gives one.
-    labels = [
-        {"boxes": s.truth.boxes[:1], "labels": np.zeros(1, np.int64), "scores": np.ones(1)}
-        for s in squares
-    ]
-    if body == "darknet19":  # Random weights give every cell the same score until this is done.
-        torch.optim.swa_utils.update_bn([torch.from_numpy(pixels[:BATCH])], detector)
-    attack = art_attack(detector, suite.fitting.resolution)
-    attack.generate(pixels[:BATCH], labels[:BATCH])
-    patches = {}
 
-    def ours():
-        given = suite, compute, Frames()
-        fitter = PatchFitter([Attacked(detector, dataset, *given)], P_OBJ, *given, (0, 0))
-        patches["ours"] = fitter.run(tmp_path).patch
+@pytest.mark.parametrize("name", ["blur", "lgs", "sac"])
+def test_through_a_defense(against_art, m0, make_context, photographs, name):
+    """The blur is a user's function, and promises nothing."""
+    if name == "blur":
+        defended = Preprocessed(m0, lambda images: gaussian_blur(images, [5, 5]), name)
+    else:
+        defended = {"lgs": LGS, "sac": SAC}[name]().build(m0, make_context(photographs))
+    against_art(f"through {name}", defended, 5)
 
-    def theirs():
-        patches["art"], _ = attack.generate(pixels, labels)
 
-    our_time, their_time = side_by_side(ours, theirs)
-    assert all((patch != 0.5).any() for patch in patches.values())
-    our_rate, their_rate = PASSES * IMAGES / our_time, IMAGES / their_time
-    report(
-        f"Fitting: {body}, {precision}, {shape}",
-        f"{our_rate:.1f} images/s",
-        f"ART, {their_rate:.2f} images/s",
-        f"{our_rate / their_rate:.1f}x",
-        f"at least {TARGETS[body, precision]}x",
-    )
+def test_yolo_fastest(against_art, data_root):
+    names = "yolo-fastest-1.1.cfg", "yolo-fastest-1.1.weights", "coco.names"
+    against_art("Yolo-Fastest", load_darknet(*(data_root / "darknet" / n for n in names)), 3)
+
+
+def test_detr(against_art):
+    against_art("DETR", load_huggingface("facebook/detr-resnet-50"), 3, size=SMALL)
+
+
+def test_faster_rcnn(against_art, photographs):
+    model = fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None, num_classes=2)
+    settled(model.backbone, photographs)
+    detector = FasterRCNN(model, ["__background__", "person"], "random").eval()
+    against_art("Faster R-CNN", detector, 3, size=SMALL)

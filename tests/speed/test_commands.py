@@ -86,6 +86,14 @@ def test_line(time_command, tmp_path, line):
     time_command(line)
 
 
+@pytest.mark.parametrize(("attack", "target"), [("known", "90 s"), ("standard", "20 min")])
+def test_a_row_for_a_function(benchmark, report, command, tmp_path, attack, target):
+    shutil.copy(ROOT / "examples" / "my_defenses.py", tmp_path)
+    line = f"run --suite inria --defense my_defenses.py:blur --attack {attack}"
+    memory = benchmark.pedantic(command, (line,))
+    report(line, f"{benchmark.stats['median']:.0f} s, {memory:.1f} GiB", "", "", f"under {target}")
+
+
 def test_cached_grid(time_command, command):
     line = "run --suite inria --defense none,adyolo,m1,m2,m3 --attack clean,grey,noise,p0,p1"
     command(line := f"{line} --limit 1")

@@ -5,20 +5,23 @@ A ratio means something only if both sides do the same work, so that is what is 
 
 import copy
 import itertools
-from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.benchmark import Timer
 
 from patchbench.attacks.thys import OBJECTIVES
 from patchbench.benchmark.config.settings import Stage, Training
 from patchbench.benchmark.data.frames import Frames, by_shape, stack
 from patchbench.benchmark.data.sources import open_source
+from patchbench.benchmark.detectors.base import Differentiable
+from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.detectors.preprocessed import Preprocessed
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.evaluation import BATCH, evaluate
-from patchbench.benchmark.optim.sparse_backward import SparseBackward
+from patchbench.benchmark.optim.attacked import Attacked
 from patchbench.benchmark.optim.training import TrainingSet, train
 from tests.helpers import fitter_for
 
@@ -104,34 +107,67 @@ def test_training(side_by_side, report, m0, photographs, tmp_path, size):
     )
 
 
-@pytest.mark.parametrize("precision", ["fastest", "float32"])
-@pytest.mark.parametrize("rival", ["the dense one", "public operators"])
-def test_the_sparse_backward_pass(
-    side_by_side, report, m0, make_context, photographs, rival, precision
-):
-    context = make_context(photographs.pick(32, "speed"), fitting={"batch": 4})
-    compute = context.compute.exact if precision == "float32" else context.compute
-    lacking = (
-        mock.patch.object(SparseBackward, "following", return_value=nullcontext())
-        if rival == "the dense one"
-        else mock.patch("torch.ops.mkldnn", object())
-    )
+def forty_steps(detector, context, objective="obj"):
+    """Warm, so that the caches are full."""
+    fitter = fitter_for(detector, OBJECTIVES[objective], context, context.compute)
 
     def steps():
-        fitter = fitter_for(m0, OBJECTIVES["obj"], context, compute)
-        return lambda: [fitter.step(number) for number in range(40)]
+        return [fitter.step(number) for number in range(40)]
 
-    ours, theirs = steps(), steps()
+    assert torch.stack(steps()).isfinite().all()
+    return steps
+
+
+def test_a_step_through_a_plugin(side_by_side, report, m0, make_context, photographs):
+    """Its own time is that of its function alone, forward and back."""
+    context = make_context(photographs.pick(32, "speed"), fitting={"batch": 4})
+    plugin = Preprocessed(m0, lambda images: images * 0.99, "dim")
+    our_time, bare_time = side_by_side(forty_steps(plugin, context), forty_steps(m0, context))
+    images = torch.rand(4, 3, 320, 416, device=context.compute.device, requires_grad=True)
+    own = Timer("f(x).backward(x)", globals={"f": plugin.transform, "x": images}).timeit(40)
+    our_time -= 40 * own.median
+    report(
+        "A step through a plugin, less its own time",
+        f"{25 * our_time:.0f} ms",
+        f"bare, {25 * bare_time:.0f} ms",
+        f"{our_time / bare_time:.2f}x",
+        "at most 1.2x",
+    )
+
+
+class NoNetwork(Differentiable):
+    classes = ("person",)
+
+    def candidates(self, images):
+        logits = images[:, 0, ::16, ::16].flatten(1)
+        boxes = logits.new_tensor([0, 0, 200, 300]).expand(*logits.shape, 4)
+        return Candidates(boxes, logits, torch.zeros_like(logits)[..., None])
+
+
+@pytest.mark.parametrize("protocol", [1, 2])
+def test_host_time(benchmark, report, make_context, photographs, protocol):
+    """With no GPU, this includes the passes over whole images that a GPU would make."""
+    context = make_context(photographs.pick(32, "speed"), protocol=protocol, fitting={"batch": 16})
+    benchmark.pedantic(forty_steps(NoNetwork(), context, "person"), rounds=5)
+    each = 1000 * benchmark.stats["median"] / 40 / 16
+    name = f"A step with no network, protocol {protocol}"
+    report(name, f"{each:.2f} ms an image", "", "", "at most 0.5 ms")
+
+
+def test_the_fast_path(side_by_side, report, m0, make_context, photographs):
+    context = make_context(photographs.pick(32, "speed"), fitting={"batch": 4})
+    with mock.patch.object(Attacked, "fast_path", None):
+        whole = forty_steps(m0, context)
 
     def their_turn():
-        with lacking:
-            theirs()
+        with mock.patch.object(Attacked, "fast_path", None):
+            whole()
 
-    our_time, their_time = side_by_side(ours, their_turn, rounds=5)
+    our_time, their_time = side_by_side(forty_steps(m0, context), their_turn)
     report(
-        f"A step with the sparse backward pass, {compute}",
+        "A step on the fast path",
         f"{25 * our_time:.0f} ms",
-        f"{rival}, {25 * their_time:.0f} ms",
+        f"whole images, {25 * their_time:.0f} ms",
         f"{our_time / their_time:.2f}x",
         "",
     )

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from patchbench.attacks.adaptive.bank import read_bank
+from patchbench.attacks.adaptive.known import leaders
 from patchbench.attacks.thys import OBJECTIVES
 from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.config.suite import load_suite
@@ -21,6 +22,7 @@ from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.evaluation import evaluate
 from patchbench.benchmark.optim.fitting import SNAPSHOTS
 from patchbench.benchmark.run.workbench import Workbench
+from patchbench.benchmark.threat.patches import BySize, for_each_size
 from patchbench.experiments.bank_building import DEFENSES, RACED
 from patchbench.experiments.running import make_job
 from patchbench.leaderboard.comparison import published
@@ -118,3 +120,30 @@ def test_adaptive_is_as_strong_on_a_stranger(benchmark, report, context, data_ro
         "at most +3",
     )
     assert stranger < known + MARGIN
+
+
+@pytest.mark.parametrize("defense", ["lgs", "m1"])
+def test_time_to_match_version_1(benchmark, report, data_root, tmp_path, defense):
+    """Under protocol 1, where version 1 was published, and with none of the defense's own patches
+    in the bank. It times version 2's first stage, against the fitting that version 1 recorded."""
+    (first,) = (
+        r
+        for r in published("inria-*")
+        if (r.protocol.number, r.defense, r.attack, r.split, r.seed)
+        == (1, defense, "adaptive", "I1", 0)
+    )
+    bench = Workbench(make_job("inria", data_root, tmp_path, protocol=1))
+    defended = bench.defended(Spec(defense))
+    bank = [entry for entry in read_bank() if defense not in entry.name]
+    best = benchmark.pedantic(leaders, (bank, defended, bench.attacking))
+    worn = BySize(*(for_each_size(entries[0].patch)[size] for size, entries in enumerate(best)))
+    ap = bench.evaluate(defended, bench.splits.i1, [worn]).score("person", bench.suite.scoring).ap
+    seconds, before = benchmark.stats["median"], first.seconds["fitting"]
+    report(
+        f"Time to reach version 1's `adaptive` AP on {defense}",
+        f"AP {ap:.1f} in {seconds:.0f} s",
+        f"AP {first.ap:.1f} in {before:.0f} s",
+        f"{seconds / before:.2f}x" if ap <= first.ap else "not reached",
+        "at most 0.25x",
+    )
+    assert ap < first.clean_ap - MARGIN
