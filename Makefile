@@ -8,7 +8,7 @@ BRIEF := --protocol 1 --attack whitebox:objective=person --steps 400
 FASTEST := darknet:cfg=darknet/yolo-fastest-1.1.cfg,weights=darknet/yolo-fastest-1.1.weights,names=darknet/coco.names
 
 .PHONY: demo test lint bench boards publish publish-paper publish-inria publish-pennfudan
-.PHONY: publish-sweep publish-detectors publish-seeds bank
+.PHONY: publish-sweep publish-detectors publish-seeds bank reference
 
 demo: $(READY)
 	$(CLI) run --defense adyolo --attack whitebox
@@ -70,6 +70,9 @@ publish-detectors: $(READY)
 # A new bank is a new version of `adaptive` and `known`.
 bank: $(READY)
 	$(BIN)/python -m patchbench.experiments.bank_building "$$PATCHBENCH_DATA"
+
+reference: $(READY)
+	$(BIN)/python -m patchbench.experiments.api_reference > docs/api.md
 
 boards: $(READY)
 	for board in leaderboard/results leaderboard/yolo-fastest; do \

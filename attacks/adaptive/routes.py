@@ -33,7 +33,14 @@ class Route(NamedTuple):
 
     @property
     def objective(self) -> Objective:
-        return Objective(repr(self), self.loss, by_rank=True)
+        parts = {
+            f"{self.hide} x hiding{' or moving boxes' * self.move}": True,
+            f"{self.false} x false people": self.false,
+            f"{self.evade} x evasion, if any": self.evade,
+            f"aiming at class {self.toward}": self.toward is not None,
+        }
+        name = " + ".join(part for part, used in parts.items() if used)
+        return Objective(name, self.loss, by_rank=True)
 
     def loss(self, found: Candidates, targets: Targets) -> Tensor:
         logits, places = losses.covering(found, targets)

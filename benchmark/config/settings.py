@@ -85,6 +85,8 @@ THREATS: dict[str, dict[str, object]] = {
 
 
 class Scoring(Settings):
+    """The suite's rules for detecting and scoring, as `detect` is given them."""
+
     in_format_1 = "image_size score_floor nms_iou match_iou ap_rule threshold"
     image_size: ImageSide = 416
     score_floor: Fraction = 0.01

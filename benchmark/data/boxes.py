@@ -22,6 +22,7 @@ class Detections:
 
     @classmethod
     def of(cls, rows: Sequence[tuple[Box, float, str]]) -> "Detections":
+        """From a box, a score and a class name for each."""
         return cls(
             np.array([box for box, _, _ in rows], dtype=float).reshape(-1, 4),
             np.array([score for _, score, _ in rows], dtype=float),
@@ -38,6 +39,7 @@ class Detections:
         return list(zip(boxes, self.scores.tolist(), self.labels.tolist(), strict=True))
 
     def sure(self, label: str, threshold: float) -> "Detections":
+        """Those of one class that score at least `threshold`."""
         return self[(self.labels == label) & (self.scores >= threshold)]
 
     def best(self, count: int | None, label: str | None = None) -> "Detections":

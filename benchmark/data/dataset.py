@@ -29,7 +29,8 @@ class Annotation(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Truth:
-    """An image's annotations, as arrays."""
+    """An image's N labelled objects: `boxes` is N x 4, and `labels` has N class names. Missing one
+    that is marked `ignore` costs nothing, and a `crowd` is an ignored region."""
 
     boxes: np.ndarray
     labels: np.ndarray
@@ -63,7 +64,7 @@ class Truth:
         return replace(self, boxes=self.boxes * (x, y, x, y))
 
     def counted(self, label: str) -> np.ndarray:
-        """The boxes of a class that a detector must find."""
+        """The boxes of a class that a detector must find, M x 4."""
         return self.boxes.compress((self.labels == label) & ~self.ignore, axis=0)
 
 
@@ -79,6 +80,8 @@ class Picture(Hashable, Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """One image, not yet decoded. `truth` is in its own pixels, `width` x `height`."""
+
     id: str
     picture: Picture
     width: int
@@ -90,6 +93,7 @@ class Sample:
         return max(1, round(self.width * scale)), max(1, round(self.height * scale))
 
     def open(self) -> Image.Image:
+        """The upright RGB image, at its full size."""
         image = self.picture.open()
         if image.size != (self.width, self.height):
             raise UserError(
@@ -101,8 +105,8 @@ class Sample:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """`problems` lists what the reader dropped, each with its file. `categories` maps the
-    format's own class ids, where it has any, to names."""
+    """Labelled images. `problems` lists what the reader dropped, each with its file.
+    `categories` maps the format's own class ids, where it has any, to names."""
 
     name: str
     format: str
@@ -131,7 +135,8 @@ class Dataset:
         return sorted(self.samples, key=lambda sample: digest(purpose, sample.id))
 
     def pick(self, count: int, purpose: str) -> "Dataset":
-        """Choose by a hash of the id: neighbours in name order tend to show the same scene."""
+        """`count` samples, the same for the same `purpose`. They are chosen by a hash of the id,
+        since neighbours in name order tend to show the same scene."""
         chosen = set(self.shuffled(purpose)[:count])
         return replace(self, samples=[sample for sample in self.samples if sample in chosen])
 
@@ -154,6 +159,7 @@ class Dataset:
         return replace(self, samples=[replace(s, truth=rename(s.truth)) for s in self.samples])
 
     def showing(self, label: str) -> "Dataset":
+        """The samples that have an object of that class."""
         return replace(self, samples=[s for s in self.samples if len(s.truth.counted(label))])
 
     def require(self, label: str) -> None:

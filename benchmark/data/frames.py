@@ -22,7 +22,8 @@ CACHE_BYTES = 1 << 30
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """A resized sample. `pixels` is uint8, 3 x H x W, and shared: do not write to it."""
+    """A resized sample. `pixels` is uint8, 3 x H x W, and shared: do not write to it. `truth` is
+    in those pixels."""
 
     id: str
     pixels: Tensor
@@ -71,11 +72,11 @@ class Frames:
         return Frame(sample.id, pixels, truth)
 
     def load_all(self, samples: Sequence[Sample], long_side: int) -> list[Frame]:
-        """Decoding lets go of the GIL, so new images are decoded side by side."""
+        """A frame for each sample, resized so that its longer side is `long_side`."""
         load = partial(self.load, long_side=long_side)
         if all((sample.picture, long_side) in self._cache for sample in samples):
             return list(map(load, samples))
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Decoding lets go of the GIL.
             return list(pool.map(load, samples))
 
 

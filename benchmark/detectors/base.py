@@ -103,7 +103,9 @@ class Learner(Model, ABC):
 
 
 class Detector(Model, ABC):
-    """Set `classes` to the names that it can give. A wrapper holds its detector as an attribute."""
+    """An `nn.Module` that finds objects. Set `classes` to the names that it can give. A wrapper
+    holds its detector as an attribute. With `half_precision`, it is attacked in bf16 where that is
+    faster. A plugin's `identity` is filled in for it."""
 
     inconsistency: str = ""  # Why one image can get different results, if a probe found so.
 

@@ -1,6 +1,6 @@
 """Every box that a detector considers, before NMS, in one form for all families."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -16,8 +16,11 @@ class Candidates:
     """`boxes` is batch x N x 4, xyxy in the image's pixels. `objectness_logits` is batch x N, and
     `class_log_probabilities` batch x N x classes, in the order of the detector's `classes`.
 
-    A score is objectness x class probability. `evasion` is a scalar: a defense's own measure of how
-    much the batch looks patched, which the adaptive attack lowers.
+    A score is objectness x class probability.
+
+    `evasion` is a defense's own measure of how patched the images look, which `adaptive` lowers.
+    It is a tensor with a gradient to the images: one number, one for each image, or a map. Its mean
+    is kept. Its scale and offset do not matter, since it is counted in what patches add to it.
     """
 
     boxes: Tensor
@@ -25,9 +28,19 @@ class Candidates:
     class_log_probabilities: Tensor
     evasion: Tensor | None = None
 
+    def __post_init__(self) -> None:
+        if self.evasion is not None:
+            object.__setattr__(self, "evasion", torch.as_tensor(self.evasion).float().mean())
+
+    def with_evasion(self, evasion: Tensor | None) -> Self:
+        """With a wrapper's measure added to that of any defense inside it."""
+        if evasion is None or self.evasion is None:
+            return self if evasion is None else replace(self, evasion=evasion)
+        return replace(self, evasion=self.evasion + evasion.mean())
+
     @classmethod
     def from_scores(cls, boxes: Tensor, scores: Tensor) -> Self:
-        """For a detector that gives only each class's score, from 0 to 1."""
+        """For a detector that gives only each class's score: batch x N x classes, from 0 to 1."""
         return cls.from_log_scores(boxes, (scores.float() + _FAINTEST).log())
 
     @classmethod
@@ -46,14 +59,16 @@ class Candidates:
 
     @property
     def objectness(self) -> Tensor:
+        """batch x N, from 0 to 1."""
         return self.objectness_logits.sigmoid()
 
     @property
     def class_probabilities(self) -> Tensor:
+        """batch x N x classes, from 0 to 1."""
         return self.class_log_probabilities.exp()
 
     def score_logits(self, index: int) -> Tensor:
-        """One class's scores as logits, whose gradient does not vanish on a sure detection."""
+        """One class's scores as logits, batch x N. Their gradient does not vanish on a sure box."""
         return _logit(logsigmoid(self.objectness_logits) + self.class_log_probabilities[..., index])
 
 

@@ -15,7 +15,7 @@ from patchbench.benchmark.detectors.base import Detector, Differentiable, Split,
 from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.devices.portability import is_ours, portable
 
-Transform = Callable[[Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor | tuple[Tensor, Tensor | None]]
 
 _ROUNDING_SLACK = 1e-3
 
@@ -29,8 +29,12 @@ class Locality(NamedTuple):
 
 
 class Preprocessed(Differentiable):
-    """`inner`, shown `transform(images)`. That takes and returns a float batch of one shape, in
-    [0, 1]. `name` is for messages. It is also the `identity`, so it must cover the settings."""
+    """The detector `inner`, shown `transform(images)` in place of the images.
+
+    `transform` takes a float32 batch x 3 x H x W in [0, 1], and returns one of that shape and
+    range. It may return a pair: those images, and an evasion measure (see `Candidates`).
+    `name` is for messages. It is also the `identity`, so it must cover the settings.
+    """
 
     family = "Preprocessed"
     half_precision = True
@@ -45,8 +49,17 @@ class Preprocessed(Differentiable):
 
     def view(self, images: Tensor) -> Tensor:
         """What the inner detector is given."""
+        return self.view_and_evasion(images)[0]
+
+    def view_and_evasion(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         with torch.autocast(images.device.type, enabled=False):
-            seen = self._transformed(images)
+            given = self._transformed(images)
+        seen, evasion = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+        if evasion is not None and not isinstance(evasion, Tensor):
+            raise UserError(f"The evasion measure of the defense {self.name} must be a tensor.")
+        return self._checked(seen, images), None if evasion is None else evasion.to(images.device)
+
+    def _checked(self, seen: object, images: Tensor) -> Tensor:
         if isinstance(seen, np.ndarray):
             seen = torch.from_numpy(np.ascontiguousarray(seen))
         if not isinstance(seen, Tensor) or not seen.is_floating_point():
@@ -69,7 +82,8 @@ class Preprocessed(Differentiable):
         return self.inner.detect(self.view(images), scoring)
 
     def candidates(self, images: Tensor) -> Candidates:
-        return differentiable(self.inner).candidates(self.view(images))
+        seen, evasion = self.view_and_evasion(images)
+        return differentiable(self.inner).candidates(seen).with_evasion(evasion)
 
     def members(self) -> list[Detector]:
         return [self.inner]

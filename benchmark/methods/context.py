@@ -2,36 +2,48 @@
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 from pydantic_core import to_jsonable_python
-from torch import Tensor, tensor
+from torch import Tensor, nn, tensor
 
-from patchbench.benchmark.config.settings import Position, Training
+from patchbench.benchmark.config.settings import Fitting, Position, Stage, Training
 from patchbench.benchmark.config.suite import Suite
+from patchbench.benchmark.core.errors import UserError, as_user_error, unknown_name
 from patchbench.benchmark.core.hashing import digest, stream
 from patchbench.benchmark.core.provenance import code_digest, home_of, model_key
 from patchbench.benchmark.core.store import NotStoredError, Store, write_atomically
 from patchbench.benchmark.data.dataset import Dataset, Sample
-from patchbench.benchmark.data.frames import Frame, Frames
+from patchbench.benchmark.data.frames import Frame, Frames, by_shape, draw_batch, stack
 from patchbench.benchmark.detectors.base import Detector, Learner
 from patchbench.benchmark.detectors.seen import add_seen
 from patchbench.benchmark.detectors.weights import load_weights, save_weights
 from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.methods.arguments import check_fit, explaining_keywords
 from patchbench.benchmark.methods.steps import Cost
 from patchbench.benchmark.optim import fitting, training
 from patchbench.benchmark.optim.attacked import Attacked
 from patchbench.benchmark.optim.fitting import Detectors, Fit, History, PatchFitter
 from patchbench.benchmark.optim.losses import Objective
 from patchbench.benchmark.optim.pixels import PixelPatch
-from patchbench.benchmark.threat.patches import load_patch, patch_fingerprint, save_patch
+from patchbench.benchmark.optim.supervised import NetworkLoss, Supervised
+from patchbench.benchmark.threat.batches import PatchedBatch, with_patches
+from patchbench.benchmark.threat.patches import (
+    BySize,
+    Patch,
+    accepted,
+    load_patch,
+    patch_fingerprint,
+    save_patch,
+)
 from patchbench.benchmark.threat.printability import threat_key
 
 T = TypeVar("T", bound=Learner)
+Network = TypeVar("Network", bound=nn.Module)
 
 
 class FrameEdit(Protocol):
@@ -79,6 +91,10 @@ class Context:
             return None
 
     def with_fitting(self, **changes: object) -> "Context":
+        """A copy with other settings for `fit_patch`: any key of a suite's `[fitting]`, such as
+        `steps`, `batch`, `rate` or `resolution`."""
+        for name in changes.keys() - Fitting.model_fields.keys():
+            raise unknown_name("setting", name, Fitting.model_fields)
         return replace(self, suite=self.suite.changed({"fitting": changes}))
 
     def fitting_key(self, detector: Detectors, objective: str, run: int = 0) -> dict[str, object]:
@@ -96,6 +112,7 @@ class Context:
             "compute": str(self.compute),
         }
 
+    @explaining_keywords
     def fit_patch(
         self,
         detector: Detectors,
@@ -104,9 +121,14 @@ class Context:
         start: Tensor | None = None,
         size: int | None = None,
     ) -> Fit:
-        """A patch against one detector or several, by the suite's settings. It is stored, and
-        resumes. Each `run` is independent, and `start` is a patch to begin from. With a `size`
-        (0 for far, 1 for middle, 2 for near), it is fitted on close-ups of such people."""
+        """Fit a patch that lowers `objective` on one detector, or on a list of them.
+
+        The steps and the rate are the suite's: change them by `with_fitting`. The result is stored,
+        and an interrupted fit resumes. Each `run` has random numbers of its own. `start` is a patch
+        to begin from, 3 x N x N. With a `size` (0 for far, 1 for middle, 2 for near), it is fitted
+        on close-ups of people of that size, and not on whole images.
+        """
+        check_fit(detector, objective, run, start, size)
         key = self.fitting_key(detector, objective.name, run)
         key |= {"loss": [code_digest(home_of(objective.loss)), objective.by_rank], "size": size}
         if start is not None:
@@ -144,8 +166,49 @@ class Context:
         folder = self.fetch("patches", key, lambda at: save_patch(find(at), at / "patch.png"), cost)
         return load_patch(folder / "patch.png") if folder else _stand_in(key).patch
 
+    def patched_batches(self, patches: Sequence[Patch], batch: int = 8) -> Iterator[PatchedBatch]:
+        """Random batches of I0 without end, on the device, for a training loop of your own.
+
+        Each image wears one of `patches`, placed and lit as the suite's threat says. The held-out
+        part of I0 is left out. The same seed gives the same batches.
+        """
+        patches, side = _accepted(patches), self.suite.scoring.image_size
+        groups, rng = by_shape(self.i0.parts()[0].samples, side), stream("batches", self.seed)
+        while True:
+            frames = self.frames.load_all(draw_batch(groups, batch, rng), side)
+            clean, truths = stack(frames, self.compute.device), [f.truth for f in frames]
+            yield with_patches(clean, truths, [patches], self.suite.threat, rng)
+
+    def train_network(
+        self,
+        network: Network,
+        loss: NetworkLoss,
+        patches: Sequence[Patch],
+        steps: int = 500,
+        batch: int = 8,
+        rate: float = 3e-3,
+        size: int = 256,
+    ) -> Network:
+        """A trained and frozen copy of any `nn.Module`. It is stored, and resumes.
+
+        Each step lowers `loss(network, batch)` by AdamW, where `batch` is a `PatchedBatch` of I0
+        less its held-out part. Its images are `size` x `size`, zoomed, mirrored and recoloured at
+        random, and each wears one of `patches`. On a cut budget, as in `check` or with
+        `--train-steps`, it takes no more steps than the suite's own defenses do.
+        """
+        if self.suite.reduced:
+            steps = min(steps, self.suite.defense_training.steps)
+        with as_user_error("train_network"):
+            recipe = Training(stages=(Stage(size=size, steps=steps),), batch=batch, rate=rate)
+        start = Supervised(network, loss, _accepted(patches), self.suite.threat)
+        on_i0 = replace(self, training_data=lambda: [self.i0.parts()[0]])
+        trained = on_i0.train(start, recipe).network
+        return cast(Network, trained.requires_grad_(False).to(self.compute.device))
+
     def train(self, start: T, recipe: Training, edit: FrameEdit | None = None) -> T:
-        """A trained copy of `start`, from the store if it is there. It carries its `recipe`."""
+        """A copy of a `Trainable` detector, trained further on `training_data()` by a recipe such
+        as `suite.defense_training`. It is stored, and resumes. `edit(frame, rng)` alters I0's
+        images, and its `key` says how. For any other network, see `train_network`."""
         own, *others = datasets = self.training_data()
         size = self.suite.scoring.image_size
         key: dict[str, Any] = {
@@ -186,6 +249,12 @@ class Context:
         trained.recipe = to_jsonable_python(key) | json.loads((folder / "cost.json").read_bytes())
         add_seen(trained, datasets if recipe.i0_repeats else others)
         return trained
+
+
+def _accepted(patches: Sequence[Patch]) -> list[Patch]:
+    if isinstance(patches, Tensor | BySize) or not patches:
+        raise UserError("`patches` must be a list of patches, such as patchbench.known_patches().")
+    return [accepted(patch, "`patches`") for patch in patches]
 
 
 def _stand_in(key: object) -> Fit:

@@ -47,6 +47,8 @@ class Method:
 
 
 class Defense(Method, ABC):
+    """A plugin need not inherit from this: any class with `build` is a defense."""
+
     @abstractmethod
     def build(self, detector: Detector, context: Context) -> Detector:
         """Return the defended detector: a wrapper that holds `detector`, or a trained copy.
@@ -113,6 +115,8 @@ class _About(BaseModel):
 
 
 class Attack(Method, ABC):
+    """A plugin need not inherit from this: any class with `fit` is an attack."""
+
     @abstractmethod
     def fit(self, victim: Victim, context: Context) -> Patches:
         """Return the patches, made from `context.i0` and `context.seed` alone.

@@ -17,11 +17,13 @@ from patchbench.benchmark.data.frames import Frame, Frames, by_shape, draw_batch
 from patchbench.benchmark.detectors.base import Detector, Differentiable
 from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.detectors.randomness import seeded
+from patchbench.benchmark.detectors.shown import networks
 from patchbench.benchmark.devices.compute import Compute, upload
 from patchbench.benchmark.optim.behind_defense import BehindDefense
 from patchbench.benchmark.optim.calibration import Calibration
-from patchbench.benchmark.optim.gradients import Probe, attackable
+from patchbench.benchmark.optim.gradients import Bypassed, Probe, attackable
 from patchbench.benchmark.optim.losses import Targets
+from patchbench.benchmark.optim.views import ThroughViews
 from patchbench.benchmark.optim.windowed import WindowedDetector
 from patchbench.benchmark.threat.pasting import Paster
 from patchbench.benchmark.threat.placement import PATCH_CLASS, Footprint, draw_footprint
@@ -98,6 +100,22 @@ class Attacked:
                 evasion = abs(float(patched or 0) - float(clean or 0))
         return Calibration.of(np.concatenate(scores), shown.count(target), evasion)
 
+    @property
+    def is_bypassed(self) -> bool:
+        """Whether BPDA stands in for the gradient of any part of the defense."""
+        return any(isinstance(part, Bypassed | ThroughViews) for part in self._detector.modules())
+
+    def evasion_gradient(self) -> Tensor | None:
+        """That of the defense's evasion measure on a patched batch, or None if it shows none."""
+        images = self._probed.images.clone().requires_grad_()
+        with seeded("probe"):
+            evasion = self.whole(images.clone()).evasion
+        if evasion is None:
+            return None
+        if not evasion.requires_grad:
+            return torch.zeros_like(images)
+        return torch.autograd.grad(evasion, images, materialize_grads=True)[0]
+
     @cached_property
     def fast_path(self) -> WindowedDetector | BehindDefense | None:
         # On a GPU, a launch for each crop costs more than the whole batch does.
@@ -111,14 +129,16 @@ class Attacked:
         pixels = sum(math.prod(padded_size(sample, side)) for sample in self._dataset.samples)
         if split := self._detector.split():
             return WindowedDetector(split, clean, pixels)
-        networks = [
-            (part, split)
-            for part in self._detector.modules()
-            if isinstance(part, Differentiable) and not part.members() and (split := part.split())
+        splits = [
+            (network, split)
+            for network in networks(self._detector)
+            if isinstance(network, Differentiable) and (split := network.split())
         ]
-        if len(networks) != 1 or self.draws > 1:
+        # Views are drawn at random, so there is no one clean view to compare with.
+        by_views = any(isinstance(part, ThroughViews) for part in self._detector.modules())
+        if len(splits) != 1 or self.draws > 1 or by_views:
             return None
-        path = BehindDefense(self._detector, *networks[0], clean, pixels)
+        path = BehindDefense(self._detector, *splits[0], clean, pixels)
         # A stand-in gradient can lead through pixels that the patch leaves as they were.
         frames, footprints, _ = self._probed
         windowed = partial(path.candidates, frames=frames, windows=[f.windows for f in footprints])

@@ -5,7 +5,6 @@ compared with what it shows for the clean image, and the windows are wherever th
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from unittest.mock import patch
 
 import torch
@@ -15,16 +14,13 @@ from torch import Tensor
 from patchbench.benchmark.data.frames import Frame, TensorCache
 from patchbench.benchmark.detectors.base import Differentiable, Split
 from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.detectors.shown import first_shown
 from patchbench.benchmark.optim.windowed import WindowedDetector
 from patchbench.benchmark.threat.placement import Window
 
 _TILE = 4
 _UNCHANGED = 2**-11  # An eighth of a grey level, and twice what float16 loses of a clean view.
 _MOST_WINDOWS = 16
-
-
-class _ShownError(Exception):
-    """Ends a defense's run once it has shown the network its images."""
 
 
 class BehindDefense:
@@ -64,19 +60,13 @@ class BehindDefense:
     def _clean_view(self, frame: Frame) -> Tensor:
         """Any picture would give the right result. This one gives the smallest windows."""
 
-        def first_shown() -> Tensor:
-            view = image = self._clean(frame)
+        def view() -> Tensor:
+            image = self._clean(frame)
+            shown = first_shown(self._defended, self._defended.candidates, image)
+            kept = shown if shown.shape == image.shape else image
+            return kept.to(torch.float16, memory_format=torch.channels_last)
 
-            def keep(shown: Tensor) -> None:
-                nonlocal view
-                view = shown if shown.shape == image.shape else image
-                raise _ShownError
-
-            with patch.object(self._network, "candidates", keep), suppress(_ShownError):
-                self._defended.candidates(image)
-            return view.detach().to(torch.float16, memory_format=torch.channels_last)
-
-        return self._views.get(frame.id, first_shown)
+        return self._views.get(frame.id, view)
 
 
 def _changed_windows(image: Tensor, clean: Tensor) -> list[Window]:

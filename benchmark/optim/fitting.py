@@ -37,7 +37,7 @@ Detectors = Detector | Sequence[Detector]
 
 
 class History(BaseModel):
-    """The loss at each step: J_obj alone, and with the printing losses.
+    """The loss at each step: the `objective` of that `name` alone, and with the printing losses.
 
     `surrogate` says that the gradient was not the defense's true one. It was averaged over
     `draws` runs of the defense.
@@ -48,6 +48,7 @@ class History(BaseModel):
     seconds: float
     surrogate: bool = False
     draws: int = 1
+    name: str = "The objective"
 
     def is_still_falling(self) -> bool:
         """Whether the last fifth of the run is lower than the fifth before, beyond doubt and by
@@ -62,13 +63,14 @@ class History(BaseModel):
 
 @dataclass(frozen=True)
 class Fit:
-    """The patch at each tenth of the run."""
+    """What `fit_patch` gives: the patch at each tenth of the run, and the loss at each step."""
 
     snapshots: list[Tensor]
     history: History
 
     @property
     def patch(self) -> Tensor:
+        """The last snapshot: 3 x N x N, RGB in [0, 1]."""
         return self.snapshots[-1]
 
     def save(self, folder: Path) -> None:
@@ -131,6 +133,7 @@ class PatchFitter:
         history = History(
             objective=objective,
             total=total,
+            name=self._objective.name,
             seconds=checkpoint.seconds,
             surrogate=any(each.surrogate for each in self._attacked),
             draws=max(each.draws for each in self._attacked),

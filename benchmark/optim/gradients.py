@@ -6,6 +6,7 @@ pixels, and the defense's own is kept only if it lowers the loss about as much.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from patchbench.benchmark.core.errors import UnsupportedError
 from patchbench.benchmark.data.dataset import Annotation, Truth
 from patchbench.benchmark.detectors.base import Detector, Differentiable, differentiable
 from patchbench.benchmark.detectors.candidates import Candidates
-from patchbench.benchmark.detectors.preprocessed import Preprocessed, Transform, straight_through
+from patchbench.benchmark.detectors.preprocessed import Preprocessed, straight_through
 from patchbench.benchmark.detectors.randomness import DRAWS, is_random, seeded
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.devices.portability import is_ours
@@ -87,6 +88,10 @@ class Probe:
         """How much lower the loss is a step down `gradient` than a step up it."""
         down, up = ((self.images + way * _STEP * gradient.sign()).clamp(0, 1) for way in (-1, 1))
         return float(self.loss(detector.candidates, up) - self.loss(detector.candidates, down))
+
+
+class Bypassed(Preprocessed):
+    """A function of images, with BPDA's gradient."""
 
 
 class Attackable(NamedTuple):
@@ -163,14 +168,21 @@ def _bypass(
     if not members:
         return None
     if isinstance(defended, Preprocessed):
-        bpda = partial(_bpda, defended.view)
-        return Preprocessed(members[0], bpda, defended.name, defended.locality)
+        bpda = partial(_bpda, defended, _can_be_evaded(defended, probe.images[:1]))
+        return Bypassed(members[0], bpda, defended.name, defended.locality)
     views = ThroughViews(defended, members, target, probe.scoring)
     with seeded("probe"):
         return views if views.is_placed(probe.images[:1]) else None
 
 
-def _bpda(view: Transform, images: Tensor) -> Tensor:
-    with torch.no_grad():
-        seen = view(images.detach())
-    return straight_through(seen, images)
+def _can_be_evaded(defended: Preprocessed, image: Tensor) -> bool:
+    with suppress(RuntimeError), seeded("probe"):  # As in `_wins`.
+        return defended.view_and_evasion(image.clone().requires_grad_())[1] is not None
+    return False
+
+
+def _bpda(defended: Preprocessed, evaded: bool, images: Tensor) -> tuple[Tensor, Tensor | None]:
+    """An evasion measure keeps its own gradient."""
+    with torch.set_grad_enabled(evaded and torch.is_grad_enabled()):
+        seen, evasion = defended.view_and_evasion(images if evaded else images.detach())
+    return straight_through(seen, images), evasion if evaded else None

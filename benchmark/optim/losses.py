@@ -34,7 +34,7 @@ class Targets:
 
 @dataclass(frozen=True)
 class Objective:
-    """J_obj: `loss` gives the scalar to lower.
+    """What `fit_patch` lowers: `loss(candidates, targets)` gives a scalar.
 
     `name` stands for it in the store, so a changed loss needs a new name. With `by_rank`, the
     loss gets the target's scores on a scale that depends only on their order.
@@ -73,4 +73,5 @@ def presence(logits: Tensor) -> Tensor:
 
 
 def per_person_loss(found: Candidates, targets: Targets) -> Tensor:
+    """A scalar that falls as the surest boxes on each labelled person do."""
     return presence(covering(found, targets)[0].logsumexp(-1))

@@ -104,8 +104,8 @@ class SparseConvolutions(TorchFunctionMode):
             self._cellwise[weight] = Cellwise(weight, bias, step, dilation[0])
         layer = self._cellwise[weight]
         with torch.no_grad():
-            output = self._refreshed(layer, features, shape) if reach else None
-            output = whole() if output is None else output
+            refreshed = self._refreshed(layer, features, shape) if reach else None
+            output = whole() if refreshed is None else refreshed
         changed = self._cells(_rescaled(before, 1 / step), shape)
         joined: Tensor = _SparseGradient.apply(features, output, layer, changed)
         return joined

@@ -247,7 +247,7 @@ class _UserAttack(_UserMethod, Attack):
         with seeded("attacking", context.seed), plugin.running():
             if hasattr(plugin.made, "fit"):
                 return Patches.load(own.store.fetch("attacks", {}, make))
-            return Descent(Objective("plugin", plugin.made)).fit(victim, own)
+            return Descent(Objective("The attack's own loss", plugin.made)).fit(victim, own)
 
 
 class _Stack(Defense):

@@ -30,6 +30,7 @@ from patchbench.benchmark.threat.patches import flattened
 
 _BRIEF = {"stages": [{"size": 128, "steps": 1}], "batch": 2}
 _TINY = {
+    "reduced": True,
     "data": {"limit": 4},
     "fitting": {"steps": 2, "batch": 2},
     "patch_set": {"rounds": 0, "runs": 2, "steps": 1},
@@ -102,8 +103,10 @@ class _Checks:
         yield "It takes any size of batch and image, and blank images", self._takes_any_shape
         yield "It is the same each time that it is made", self._is_stable
         yield "An image's result does not depend on other images", self._is_consistent
-        yield "Its own gradient leads to the patch", self._has_gradient
-        if is_detector := self._kind == "detector":
+        yield "Attacks will use its own gradient, which leads to the patch", self._has_gradient
+        if not (is_detector := self._kind == "detector"):
+            yield "`adaptive` sees its evasion measure, and will lower it", self._has_evasion
+        else:
             yield "It can be trained, and can grow a class", self._trains
         uses = [_Checks._detects, _Checks._has_gradient] + [_Checks._trains] * is_detector
         yield "It runs on CUDA", partial(self._runs_on_cuda, *uses)
@@ -188,8 +191,23 @@ class _Checks:
             if self._kind == "detector" and isinstance(self._subject, Differentiable):
                 raise
             raise _Note(f"{error} It will not be ranked.") from error
+        (attacked,) = self._bench.context.attacked(self._subject)
+        if fit.history.surrogate and attacked.is_bypassed:
+            raise _Note(
+                "Attacks will use our surrogate gradient (BPDA), which takes it for the identity. "
+                "Its own is missing, or lowers the loss less."
+            )
         if fit.history.surrogate:
-            raise _Note("Attacks will reach through it with a surrogate gradient (BPDA).")
+            raise _Note("Attacks will use its own surrogate gradient, and not BPDA's.")
+
+    def _has_evasion(self) -> None:
+        gradient = None
+        with suppress(UnsupportedError):  # The test before this one has said so.
+            gradient = self._bench.context.attacked(self._subject)[0].evasion_gradient()
+        if gradient is None:
+            raise _Note("Attacks see no evasion measure. If it looks for patches, give it one.")
+        if not gradient.any():
+            raise _Note("Its evasion measure has no gradient, so `adaptive` cannot lower it.")
 
     def _trains(self) -> None:
         if not isinstance(self._subject, Trainable):

@@ -65,6 +65,15 @@ class Paster:
             images.detach()[where] = compressed.to(images.device)[where] / 255
         return images
 
+    def mark(self, mask: Tensor, patch: Patch, footprint: Footprint) -> None:
+        """Set to 1 the pixels of an H x W mask that are mostly the patch's."""
+        if footprint.spans:
+            look, pixels = (
+                upload(part, mask.device) for part in (footprint.look, footprint.pixels)
+            )
+            share = self._sampled(patch, look, footprint.spans)[:, 3:] * look[:, COVER]
+            mask[*pixels.T] = (share[:, 0] >= 0.5).to(mask)
+
     def patched(self, frame: Frame, patch: Patch, footprint: Footprint) -> Frame:
         """The frame as a camera would store it, in 8 bits, with the patches among its labels."""
         pixels = to_bytes(self.paste(frame.pixels[None] / 255, patch, [footprint])[0])

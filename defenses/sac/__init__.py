@@ -96,8 +96,7 @@ class Masked(Differentiable):
         mask, logits = self.mask(images)
         found = differentiable(self.inner).candidates(images * (1 - mask))
         suspect = logits.flatten(1).topk(max(1, int(_MOST_SUSPECT * logits[0].numel()))).values
-        evasion = softplus(suspect + 1).mean()
-        return replace(found, evasion=evasion if found.evasion is None else found.evasion + evasion)
+        return found.with_evasion(softplus(suspect + 1))
 
     def mask(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """What is blacked out, with the gradient of the segmenter's own output; and its logits."""

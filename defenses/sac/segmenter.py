@@ -18,12 +18,10 @@ from torch.nn.functional import (
 from patchbench.benchmark.config.settings import Position, Threat
 from patchbench.benchmark.core.hashing import digest
 from patchbench.benchmark.data.dataset import Truth
-from patchbench.benchmark.data.frames import Frame
 from patchbench.benchmark.detectors.base import Learner
 from patchbench.benchmark.detectors.randomness import seeded
-from patchbench.benchmark.threat.pasting import Paster
+from patchbench.benchmark.threat.batches import with_patches
 from patchbench.benchmark.threat.patches import patch_fingerprint
-from patchbench.benchmark.threat.placement import draw_footprint
 from patchbench.benchmark.threat.printability import threat_key
 
 _DOWN = (3, 16, 32, 64, 128, 128)
@@ -69,15 +67,8 @@ class Segmenter(Learner):
 
     def loss(self, images: Tensor, truths: Sequence[Truth]) -> Tensor:
         rng = np.random.default_rng(np.random.randint(1 << 31))
-        paster, masks = Paster(self._threat, images.device), torch.zeros_like(images[:, :1])
-        for image, mask, truth in zip(images.split(1), masks, truths, strict=True):
-            if position := _POSITIONS[rng.integers(len(_POSITIONS))]:
-                bank = self._banks[int(rng.integers(len(self._banks)))]
-                footprint = draw_footprint(Frame("", image[0], truth), self._threat, rng, position)
-                with torch.autocast(images.device.type, enabled=False):
-                    paster.paste(image, bank[int(rng.integers(len(bank)))].to(image), [footprint])
-                mask[0, footprint.pixels[:, 0], footprint.pixels[:, 1]] = 1
-        logits, wanted = self(images), avg_pool2d(masks, 2)
+        batch = with_patches(images, truths, self._banks, self._threat, rng, _POSITIONS)
+        logits, wanted = self(batch.images), avg_pool2d(batch.masks, 2)
         # Cross-entropy alone is slow to leave "all background", so Dice is added.
         marks = logits.sigmoid()
         dice: Tensor = 1 - (2 * (marks * wanted).sum() + 1) / (marks.sum() + wanted.sum() + 1)
