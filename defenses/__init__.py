@@ -1,46 +1,78 @@
 """The defenses, one file each. Only their names are loaded here."""
 
-from patchbench.benchmark.config.registry import Entry, Registry
+from dataclasses import replace
+
+from patchbench.benchmark.config.registry import Entry, Paper, Registry
+
+_JI = Paper("Ji et al., 2021", "https://arxiv.org/abs/2103.08860")
+_JI_HERE = replace(_JI, departure="a compact YOLOv2, trained on less data, in place of Darknet-19.")
+_XU = Paper("Xu, Evans and Qi, 2018", "https://arxiv.org/abs/1704.01155")
 
 DEFENSES = Registry(
     "defense",
     {
         "none": Entry("patchbench.defenses.none:NoDefense", "The detector as it is."),
         "adyolo": Entry(
-            "patchbench.defenses.adyolo:AdYOLO", "Ad-YOLO: the detector with a patch class."
+            "patchbench.defenses.adyolo:AdYOLO",
+            "Ad-YOLO: the detector with a patch class.",
+            paper=_JI_HERE,
         ),
         "m1": Entry(
-            "patchbench.defenses.adversarial_training:M1", "One round of adversarial training."
+            "patchbench.defenses.adversarial_training:M1",
+            "One round of adversarial training.",
+            paper=_JI_HERE,
         ),
         "m2": Entry(
-            "patchbench.defenses.adversarial_training:M2", "Two rounds of adversarial training."
+            "patchbench.defenses.adversarial_training:M2",
+            "Two rounds of adversarial training.",
+            paper=_JI_HERE,
         ),
         "m3": Entry(
-            "patchbench.defenses.adversarial_training:M3", "Three rounds of adversarial training."
+            "patchbench.defenses.adversarial_training:M3",
+            "Three rounds of adversarial training.",
+            paper=_JI_HERE,
         ),
         "jpeg": Entry(
-            "patchbench.defenses.art:Jpeg", "ART's JPEG compression. Option: quality=50."
+            "patchbench.defenses.art:Jpeg",
+            "ART's JPEG compression. Option: quality=50.",
+            paper=Paper("Dziugaite et al., 2016", "https://arxiv.org/abs/1608.00853"),
         ),
         "smoothing": Entry(
-            "patchbench.defenses.art:Smoothing", "ART's median filter. Option: window=3."
+            "patchbench.defenses.art:Smoothing", "ART's median filter. Option: window=3.", paper=_XU
         ),
         "squeezing": Entry(
-            "patchbench.defenses.art:Squeezing", "ART's feature squeezing. Option: bits=4."
+            "patchbench.defenses.art:Squeezing",
+            "ART's feature squeezing. Option: bits=4.",
+            paper=_XU,
         ),
         "lgs": Entry(
-            "patchbench.defenses.lgs:LGS", "Local gradients smoothing: darken busy regions."
+            "patchbench.defenses.lgs:LGS",
+            "Local gradients smoothing: darken busy regions.",
+            paper=Paper("Naseer et al., 2019", "https://arxiv.org/abs/1807.01216"),
         ),
         "sac": Entry(
-            "patchbench.defenses.sac:SAC", "Segment and complete: find patches, and black them out."
+            "patchbench.defenses.sac:SAC",
+            "Segment and complete: find patches, and black them out.",
+            paper=Paper(
+                "Liu et al., 2022",
+                "https://arxiv.org/abs/2112.04532",
+                "it segments at half size, and completes squares of any size.",
+            ),
         ),
         "objectseeker": Entry(
             "patchbench.defenses.objectseeker:ObjectSeeker",
             "Detect again with a side of the image masked. Option: lines=3 (the paper has 30).",
+            paper=Paper(
+                "Xiang et al., 2023",
+                "https://arxiv.org/abs/2202.01811",
+                "3 lines on each axis by default, and not 30, with a lower score to pass.",
+            ),
         ),
         "advtrain": Entry(
             "patchbench.defenses.adversarial_training:AdversarialTraining",
-            "Any number of rounds: advtrain:rounds=N. Not in `all`.",
+            "Any number of rounds of adversarial training. Option: rounds. Not in `all`.",
             in_all=False,
+            paper=_JI_HERE,
         ),
         "control": Entry(
             "patchbench.defenses.control:Control",

@@ -1,13 +1,16 @@
 """Rankings, as a pure function of result records."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from patchbench.attacks import REQUIRED, SPREAD_OVER_SEEDS
+from patchbench.benchmark.config.specs import Spec
+from patchbench.benchmark.core.errors import UserError
 from patchbench.benchmark.scoring.flags import (
     FITTED_ELSEWHERE,
     INCONSISTENT,
@@ -20,17 +23,35 @@ from patchbench.leaderboard.comparison import ap, by_defense, flags_among, inter
 
 @dataclass(frozen=True)
 class Row:
-    """One build of one defense. `unranked` says why it has no `rank`.
+    """One build of one defense. `unranked` says why it has no `rank`. Builds that were run under
+    one name share a `label`, and `build` then tells them apart.
 
     If B ties with A, and C with B but not with A, then C ranks below both and is `level_with` B.
     """
 
-    name: str
+    label: str
+    build: str
     records: Sequence[Record]
     unranked: str | None
     rank: int | None = None
     tied: bool = False
     level_with: Sequence[str] = ()
+
+    @property
+    def name(self) -> str:
+        return self.label + self.build
+
+    @cached_property
+    def standing(self) -> int:
+        """0 if it is ranked, 1 if it has met the adaptive attack in full, and 2 if its figures may
+        be far too high."""
+        return (
+            0 if not self.unranked else 1 if self.runs and self.unranked.startswith("lacks") else 2
+        )
+
+    def is_called(self, text: str) -> bool:
+        """By what a board shows, or by any name that it was run under."""
+        return text in {self.name, self.label} or _spelt(text) in {r.defense for r in self.records}
 
     @cached_property
     def attacks(self) -> dict[str, Record]:
@@ -57,13 +78,13 @@ class Row:
     @cached_property
     def resampled(self) -> np.ndarray:
         """The lowest AP on each resample of the images."""
-        runs = [record.resampled for record in self._worn]
+        runs = [record.resampled for record in self.worn]
         least: np.ndarray = np.min([self.clean.clean_resampled, *runs], axis=0)
         return least
 
     @property
     def hidden(self) -> float | None:
-        return max((r.hidden for r in self._worn if r.hidden is not None), default=None)
+        return max((r.hidden for r in self.worn if r.hidden is not None), default=None)
 
     @cached_property
     def runs(self) -> list[float]:
@@ -88,10 +109,10 @@ class Row:
     def recalls(self) -> dict[str, float | None]:
         """At the protocol's rate of false positives, by the record's name for each: the lowest
         under any attack. `found_always` is the share that no attack loses."""
-        found = [self.clean.clean_person_found, *(record.person_found for record in self._worn)]
+        found = [self.clean.clean_person_found, *(record.person_found for record in self.worn)]
         worst = {
             name: min(
-                (value for r in self._worn if (value := getattr(r, name)) is not None), default=None
+                (value for r in self.worn if (value := getattr(r, name)) is not None), default=None
             )
             for name in ("recall_at_fppi", "recall_far", "recall_middle", "recall_near")
         }
@@ -100,7 +121,7 @@ class Row:
         return clean | worst | {"found_always": always}
 
     @cached_property
-    def _worn(self) -> list[Record]:
+    def worn(self) -> list[Record]:
         return [record for record in self.records if record.siting == "person"]
 
     @property
@@ -149,35 +170,58 @@ class Board:
         return dict(sorted(others.items(), key=lambda item: item[::-1]))
 
 
-def build_boards(records: Iterable[Record]) -> list[Board]:
-    """One board for each protocol. Those on photographs come first, and the newest protocol's."""
+def build_boards(records: Iterable[Record], labels: Mapping[str, str] | None = None) -> list[Board]:
+    """One board for each protocol. Those on photographs come first, then by the newest protocol and
+    the whole budget.
+    `labels` has the text to show in place of a defense's name."""
+    labels = {_spelt(name): label for name, label in (labels or {}).items()}
     groups: dict[str, list[Record]] = defaultdict(list)
     for record in records:
         if record.split == "I1":
             groups[record.protocol.id].append(record)
-    boards = [_board(group) for group in groups.values()]
+    boards = [_board(group, labels) for group in groups.values()]
     return sorted(
         boards,
         key=lambda b: (
             b.protocol.data["I1"].drawn,
             -b.protocol.number,
+            b.rows[0].clean.reduced,
             b.protocol.suite,
             b.protocol.id,
         ),
     )
 
 
-def _board(records: list[Record]) -> Board:
+def listing_order(standing: int, lowest_ap: float, name: str) -> tuple[int, float, str]:
+    """A figure that no strong attack has tested earns no place, so such rows go by name."""
+    return standing, -lowest_ap if standing < 2 else 0, name
+
+
+def _spelt(text: str) -> str:
+    with suppress(UserError):
+        return str(Spec.parse_stack(text))
+    return text
+
+
+def _board(records: list[Record], labels: Mapping[str, str]) -> Board:
+    def label(group: list[Record]) -> str:
+        first = min((r.defense for r in group), key=lambda n: (n not in labels, len(n), n))
+        return labels.get(first, first)
+
     groups = list(by_defense(records).values())
-    names = [min((r.defense for r in group), key=lambda n: (len(n), n)) for group in groups]
+    names, seeds = list(map(label, groups)), [{r.built_with for r in group} for group in groups]
     builds = Counter(names)
+    per_seed = Counter((name, seed) for name, own in zip(names, seeds, strict=True) for seed in own)
     versions = {r.attack: r.attack_version for r in sorted(records, key=lambda r: r.attack_version)}
     rows = []
-    for name, group in zip(names, groups, strict=True):
+    for name, own, group in zip(names, seeds, groups, strict=True):
         # One name can stand for different weights or code, and those must not share a row.
-        build = f" ({group[0].defense_fingerprint[:6]})" if builds[name] > 1 else ""
-        rows.append(Row(name + build, group, _why_unranked(group, versions)))
-    rows.sort(key=lambda row: (-row.lowest_ap, row.name))
+        by_seed = all(per_seed[name, seed] == 1 for seed in own)
+        build = f"seed {min(own)}" if by_seed else group[0].defense_fingerprint[:6]
+        rows.append(
+            Row(name, f" ({build})" * (builds[name] > 1), group, _why_unranked(group, versions))
+        )
+    rows.sort(key=lambda row: listing_order(row.standing, row.lowest_ap, row.name))
     protocol = min((record.protocol for record in records), key=lambda p: (p.suite, p.detector))
     listed = [row for row in rows if row.unranked]
     return Board(protocol, _ranked([row for row in rows if not row.unranked]) + listed)

@@ -14,6 +14,8 @@ _ESCAPES = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
+        "±": r"$\pm$",
+        "≤": r"$\leq$",
         # At the start of a row, these would be read as a part of the line break before it.
         "[": "{[}",
         "*": "{*}",

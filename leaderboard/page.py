@@ -2,25 +2,36 @@
 
 import base64
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image
 
+from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.data.boxes import SIZES
 from patchbench.benchmark.data.files import ImageFile
+from patchbench.defenses import DEFENSES
 from patchbench.leaderboard.boards import Board, Row
 from patchbench.leaderboard.comparison import interval
-from patchbench.leaderboard.plots import draw_tradeoff
-from patchbench.leaderboard.tables import Table, board_section, number, span
+from patchbench.leaderboard.plots import draw_ranking
+from patchbench.leaderboard.seeds import seeds_section
+from patchbench.leaderboard.tables import (
+    Table,
+    board_section,
+    lowest_text,
+    notes_on,
+    number,
+    rank_text,
+    span,
+)
 
 _SHOWN = "whitebox", "adaptive"
 _PATCH_SIDE = 128
 _FILES = "patch-far.png", "patch-middle.png", "patch.png"
 
 
-def render_html(boards: Iterable[Board]) -> str:
+def render_html(boards: Iterable[Board], seeds: bool = False) -> str:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -31,14 +42,46 @@ def render_html(boards: Iterable[Board]) -> str:
     pages = [
         {
             "section": board_section(board),
+            "means": seeds_section(board).parts[1:] if seeds else [],
+            "rows": [_row(row, board) for row in board.rows],
             "intervals": [_intervals(row, board) for row in board.rows],
-            "plot": _plot(board),
-            "patches": [patch for row in board.rows for patch in _patches(row)],
+            "plot": _plot(board, seeds),
         }
         for board in boards
     ]
     template = environment.get_template("page.html.jinja")
     return template.render(boards=pages, is_table=lambda part: isinstance(part, Table)) + "\n"
+
+
+def _row(row: Row, board: Board) -> dict[str, object]:
+    """What the ranking shows of a row, and what it opens to show."""
+    parts = Spec.parse_stack(row.clean.defense).parts
+    entries = [entry for part in parts if (entry := DEFENSES.built_in.get(part.name))]
+    own = max(record.description for record in row.records)
+    shown = row.strongest or row.clean
+    return {
+        "rank": rank_text(row),
+        "name": row.name,
+        "description": own or " ".join(entry.summary for entry in entries),
+        "papers": [entry.paper for entry in entries if entry.paper],
+        "lowest": lowest_text(row),
+        "interval": span(interval(row.resampled)),
+        "clean": number(row.clean.clean_ap),
+        "notes": notes_on(row, board),
+        "patches": _patches(row),
+        "attack": shown.attack,
+        "curves": {
+            kind: [_points(getattr(shown, name)) for name in (f"clean_{kind}", kind)]
+            for kind in ("precision", "miss_rate")
+            if shown.precision
+        },
+    }
+
+
+def _points(percentages: Sequence[float]) -> str:
+    """At even steps across an SVG square of 100."""
+    last = len(percentages) - 1
+    return " ".join(f"{100 * i / last:.3g},{100 - y:.3g}" for i, y in enumerate(percentages))
 
 
 def _intervals(row: Row, board: Board) -> dict[str, str]:
@@ -48,9 +91,9 @@ def _intervals(row: Row, board: Board) -> dict[str, str]:
     return {name: span(interval(run)) for name, run in runs.items()}
 
 
-def _plot(board: Board) -> str:
+def _plot(board: Board, seeds: bool) -> str:
     file = io.BytesIO()
-    draw_tradeoff(board).savefig(file, format="png", dpi=130, metadata={"Software": None})
+    draw_ranking(board, seeds).savefig(file, format="png", dpi=150, metadata={"Software": None})
     return _data_address(file)
 
 
@@ -66,9 +109,7 @@ def _patches(row: Row) -> list[dict[str, str]]:
                 picture.thumbnail((_PATCH_SIDE, _PATCH_SIDE), Image.Resampling.LANCZOS)
                 picture.save(file, "PNG")
                 caption = f"{attack}{f', {size}' * files[0].is_file()}: {number(record.ap)}"
-                shown.append(
-                    {"defense": row.name, "caption": caption, "address": _data_address(file)}
-                )
+                shown.append({"caption": caption, "address": _data_address(file)})
     return shown
 
 

@@ -6,12 +6,36 @@ from collections.abc import Iterable, Sequence
 
 from patchbench.leaderboard.boards import Board, Row
 from patchbench.leaderboard.comparison import interval
+from patchbench.leaderboard.seeds import Replicates, attacks_met, replicates
 
 _FORMULA_STARTS = "=", "+", "-", "@"
 
 
 def render_csv(boards: Iterable[Board]) -> str:
-    rows = [_row(board, row) for board in boards for row in board.rows]
+    return _written([_row(board, row) for board in boards for row in board.rows])
+
+
+def render_seeds_csv(boards: Iterable[Board]) -> str:
+    return _written([_means(board, group) for board in boards for group in replicates(board)])
+
+
+def _means(board: Board, group: Replicates) -> dict[str, object]:
+    means = {"lowest": group.lowest} | {
+        name: group.means[name] for name in attacks_met(board, [group])
+    }
+    return {
+        "suite": board.protocol.suite,
+        "protocol": board.protocol.id,
+        "defense": group.name,
+        "ranked": not group.standing,
+    } | {
+        f"{name}_{part}": value
+        for name, mean in means.items()
+        for part, value in mean._asdict().items()
+    }
+
+
+def _written(rows: Sequence[dict[str, object]]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     text = io.StringIO()
     lines: list[Sequence[object]] = [

@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from patchbench.benchmark.core.errors import UserError
 from patchbench.benchmark.scoring.records import Record
+from patchbench.leaderboard.boards import Board
 from patchbench.leaderboard.markdown import render_markdown
 from patchbench.leaderboard.tables import Section, Table, describe_protocol, number
 
@@ -31,6 +33,22 @@ def sweep_series(records: Iterable[Record]) -> dict[str, dict[float, Record]]:
             once = " (one patch per image)" * (record.siting == "image")
             series[f"{record.defense}, {record.attack}{once}"][_scale(record)] = record
     return series
+
+
+def labelled_series(boards: Iterable[Board]) -> dict[str, dict[float, Record]]:
+    """From boards that differ only in the patch's size."""
+    boards = list(boards)
+    kinds = {describe_protocol(board.protocol, scale="any") for board in boards}
+    if len(kinds) > 1:
+        raise UserError(
+            "These results differ in more than the patch's size. Name one sweep's folder."
+        )
+    rows = (row for board in boards for row in board.rows)
+    return sweep_series(
+        record.model_copy(update={"defense": row.name})
+        for row in rows
+        for record in row.attacks.values()
+    )
 
 
 def _scale(record: Record) -> float:

@@ -18,6 +18,7 @@ DRAWN_NOTE = (
     "For photographs: `patchbench data fetch pennfudan`, then "
     "`patchbench run --suite pennfudan --defense none,adyolo --attack whitebox`."
 )
+AT_MOST = "≤ "  # Before the figure of a row that is not ranked.
 _RULES = {"voc": "VOC all-point", "voc07": "VOC07 11-point", "coco": "COCO 101-point"}
 _LEGEND = (
     "Lowest AP is the lowest under any patch on every target, with a 95% bootstrap interval over "
@@ -29,6 +30,9 @@ _RUNS_LEGEND = (
     " Runs counts the seeds of the adaptive attack that a row has met. Two rows also tie unless "
     f"their gap is as wide as that attack's spread over seeds: {SPREAD_OVER_SEEDS} AP, or their "
     "own if that is wider."
+)
+_UNRANKED_LEGEND = (
+    f" {AT_MOST}marks a row that is not ranked: a fair test could leave it far lower."
 )
 _RECALLS = "Clean", "Attacked", "Far", "Middle", "Near", "Under every attack"
 
@@ -76,7 +80,9 @@ def board_section(board: Board) -> Section:
     parts: list[str | Table] = [
         describe_protocol(board.protocol, fitted_here=board.fitted_here),
         main,
-        _LEGEND + _RUNS_LEGEND * second,
+        _LEGEND
+        + _RUNS_LEGEND * second
+        + _UNRANKED_LEGEND * any(row.unranked for row in board.rows),
     ]
     if fppi := board.protocol.settings["scoring"].get("fppi"):
         rows = [[row.name, *map(number, row.recalls.values())] for row in board.rows]
@@ -97,12 +103,16 @@ def board_section(board: Board) -> Section:
             f"Other attacks. They can lower a row, and no row needs them.{note}",
             Table(["Defense", *names], rows),
         ]
-    if notes := [[row.name, note] for row in board.rows if (note := _notes(row, board))]:
+    if notes := [[row.name, note] for row in board.rows if (note := notes_on(row, board))]:
         parts.append(Table(["Defense", "Notes and flags"], notes, text_columns=2))
         parts += explain_flags(flag for row in board.rows for flag in row.flags)
     if board.protocol.data["I1"].drawn:
         parts.append(DRAWN_NOTE.replace("`", ""))
-    return Section(f"{board.protocol.suite} ({board.protocol.id[:8]})", parts)
+    return Section(board_title(board), parts)
+
+
+def board_title(board: Board) -> str:
+    return f"{board.protocol.suite} ({board.protocol.id[:8]})"
 
 
 def explain_flags(flags: Iterable[str]) -> list[str]:
@@ -157,12 +167,19 @@ def span(bounds: tuple[float, float]) -> str:
     return f"{bounds[0]:.1f} to {bounds[1]:.1f}"
 
 
+def rank_text(row: Row) -> str:
+    return f"{row.rank}{'=' * row.tied}" if row.rank else "-"
+
+
+def lowest_text(row: Row) -> str:
+    return AT_MOST * (not row.rank) + number(row.lowest_ap)
+
+
 def _main_row(row: Row, board: Board) -> list[str]:
-    rank = f"{row.rank}{'=' * row.tied}" if row.rank else "-"
-    figures = [number(row.lowest_ap), span(interval(row.resampled)), number(row.clean.clean_ap)]
+    figures = [lowest_text(row), span(interval(row.resampled)), number(row.clean.clean_ap)]
     required = (_ap(row.attacks.get(name)) for name in board.required)
     return [
-        rank,
+        rank_text(row),
         row.name,
         *figures,
         *required,
@@ -177,7 +194,7 @@ def _ap(record: Record | None) -> str:
     return number(record.ap if record else None)
 
 
-def _notes(row: Row, board: Board) -> str:
+def notes_on(row: Row, board: Board) -> str:
     notes = [f"Not ranked: {row.unranked}"] if row.unranked else []
     if row.level_with:
         notes.append(f"also tied with {', '.join(row.level_with)}")

@@ -38,9 +38,9 @@ if pathlib.Path("steps").exists():
 
 def dim(images):
     log, frame = pathlib.Path("steps"), inspect.currentframe()
-    while frame and frame.f_code.co_name != "objective":
+    while frame and frame.f_code.co_name not in ("objective", "first_shown", "agree"):
         frame = frame.f_back
-    if frame and log.exists():
+    if frame and frame.f_code.co_name == "objective" and log.exists():
         log.write_text(text := f"{log.read_text()}{os.getpid()} {frame.f_locals['number']}\\n")
         if len(text.splitlines()) == 9:
             os.kill(os.getpid(), 9)

@@ -1,10 +1,13 @@
 """What can be named: built-ins, installed plugins, dropped-in files and `FILE.py:NAME`."""
 
+import ast
 import os
 import pkgutil
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
@@ -12,10 +15,20 @@ from types import ModuleType
 from typing import Any
 
 from patchbench.benchmark import PRODUCT
-from patchbench.benchmark.config.specs import BETWEEN_SPECS, Spec
+from patchbench.benchmark.config.specs import BETWEEN_SPECS, OTHER_VALUE, Spec
 from patchbench.benchmark.core.errors import UserError, as_user_error, unknown_name
 
 _BUILT_IN = "builtin."
+_MISSPELT = 0.75  # A word that is this like a name is taken for it.
+
+
+@dataclass(frozen=True)
+class Paper:
+    """`departure` says how ours differs from the authors' method, if it does."""
+
+    citation: str
+    address: str
+    departure: str = ""
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,12 @@ class Entry:
     help: str
     in_all: bool = True
     remote: bool = False
+    paper: Paper | None = None
+
+    @property
+    def summary(self) -> str:
+        """The first sentence of `help`, which leaves out its options."""
+        return self.help.partition(". ")[0].removesuffix(".") + "."
 
 
 @dataclass(eq=False)
@@ -70,14 +89,37 @@ class Registry:
         return Spec("+".join(map(str, parts)), (), parts) if spec.layers else parts[0]
 
     def select(self, values: Iterable[str]) -> list[Spec]:
-        """Expand repeated options, comma lists, groups and `all`, keeping the first of repeats."""
+        """Expand repeated options, comma lists, groups and `all`, keeping the first of repeats.
+        An option with several values, as in `jpeg:quality=30,50`, gives a spec for each."""
         specs: list[Spec] = []
-        for text in (text.strip() for value in values for text in BETWEEN_SPECS.split(value)):
+        for text in (text for value in values for text in self._listed(value)):
             if text == "all":
                 specs += [Spec(name) for name, entry in self.entries.items() if entry.in_all]
+            elif text in self.groups:
+                specs += map(Spec, self.groups[text])
             else:
-                specs += map(Spec, self.groups[text]) if text in self.groups else [self.parse(text)]
+                specs += self.parse(text).each_setting()
         return list(dict.fromkeys(specs))
+
+    def description(self, spec: Spec) -> str:
+        """For a plugin, the first line of its docstring. None of its code runs."""
+
+        def describe(part: Spec) -> str:
+            if part.name in self.built_in:
+                return self.built_in[part.name].summary
+            module = ast.parse(self.source(part).path.read_bytes())
+            wanted = part.plugin and part.plugin[1]
+            named = [n for n in module.body if isinstance(n, ast.ClassDef | ast.FunctionDef)]
+            built = [n for n in named if "build" in {getattr(m, "name", "") for m in n.body}]
+            picked = [n for n in named if n.name == wanted] or built or named[: len(named) == 1]
+            texts = filter(None, (ast.get_docstring(node) for node in (*picked[:1], module)))
+            return next(texts, "").partition("\n")[0]
+
+        if all(part.name in self.built_in for part in spec.parts):
+            return ""
+        with suppress(OSError, SyntaxError, ValueError):  # It has changed since it ran.
+            return " ".join(filter(None, map(describe, spec.parts)))
+        return ""
 
     def source(self, spec: Spec) -> PluginFile:
         """The file of something that is not built in."""
@@ -115,6 +157,24 @@ class Registry:
             [part.name, [(name, option_content(value) or value) for name, value in part.options]]
             for part in spec.parts
         ]
+
+    def _listed(self, value: str) -> list[str]:
+        """Each spec of a comma list. What follows an option and can be no name is another value."""
+        texts: list[str] = []
+        for text in (text.strip() for text in BETWEEN_SPECS.split(value)):
+            if texts and self._is_value(text, after=texts[-1]):
+                texts[-1] += OTHER_VALUE + text
+            else:
+                texts.append(text)
+        return texts
+
+    def _is_value(self, text: str, after: str) -> bool:
+        if not Spec.parse_stack(after).parts[-1].options:
+            return False
+        word = re.split(r"[,+]", text)[0]
+        one_path = os.path.exists(f"{after.rpartition('=')[2]},{word}")
+        is_name = get_close_matches(word, [*self.entries, *self.groups, "all"], cutoff=_MISSPELT)
+        return bool(word) and not (one_path or is_name or re.search(r":|\.py\b|^builtin\.", word))
 
     def _known(self, spec: Spec, typed: bool) -> Spec:
         name = spec.name.removeprefix(_BUILT_IN)

@@ -7,7 +7,8 @@ Double quotes would not do, since a value in those is a JSON string.
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 
 from patchbench.benchmark.core.errors import UserError
 
@@ -40,6 +41,7 @@ class _Comma:
 
 # A comma starts a new name, unless what follows it is another `option=`.
 BETWEEN_SPECS = _Comma(r",(?!\s*\w+=)")
+OTHER_VALUE = "\0"  # Joins an option's values until `each_setting` parts them. No argument has it.
 _BETWEEN_OPTIONS = _Comma(r",(?=\s*\w+=)")
 
 
@@ -96,6 +98,14 @@ class Spec:
         """The file, and the name in it, of a `FILE.py:NAME`."""
         match = None if self.layers else _PLUGIN_NAME.fullmatch(self.name)
         return (match["file"], match["member"]) if match else None
+
+    def each_setting(self) -> list["Spec"]:
+        """One for each way to choose among its options' values."""
+        if self.layers:
+            stacks = product(*(layer.each_setting() for layer in self.layers))
+            return [Spec("+".join(map(str, layers)), (), layers) for layers in stacks]
+        choices = ([(key, one) for one in value.split(OTHER_VALUE)] for key, value in self.options)
+        return [replace(self, options=options) for options in product(*choices)]
 
     def __str__(self) -> str:
         name = self.name

@@ -5,6 +5,7 @@ from pathlib import Path
 _MIB, _GIB = 1 << 20, 1 << 30
 
 IMAGE_PIXELS = 256_000_000
+VIDEO_PIXELS = 8192 * 4352  # In a frame.
 PATCH_SIDE = 2048
 SETTINGS_BYTES = _MIB  # A suite, a cfg, a data.yaml, a palette or a list of class names.
 LABEL_BYTES = 16 * _MIB  # One image's labels, or a record.

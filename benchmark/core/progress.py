@@ -21,7 +21,7 @@ def notice(message: str) -> None:
 def track(
     items: Iterable[T],
     label: str,
-    total: int,
+    total: int | None,
     done: int = 0,
     size: Callable[[T], int] = lambda _: 1,
 ) -> Iterator[T]:

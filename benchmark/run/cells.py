@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,8 @@ from patchbench.benchmark.run.job import Cell, StoredCell
 from patchbench.benchmark.run.pictures import draw_gallery, draw_loss_curve, draw_sheet
 from patchbench.benchmark.run.workbench import Workbench
 from patchbench.benchmark.scoring import flags
-from patchbench.benchmark.scoring.deployment import Deployment
-from patchbench.benchmark.scoring.metrics import resampled_aps
+from patchbench.benchmark.scoring.deployment import Deployment, miss_rates
+from patchbench.benchmark.scoring.metrics import precision_curve, resampled_aps
 from patchbench.benchmark.scoring.records import (
     SPLITS,
     SUFFIX,
@@ -89,7 +89,7 @@ class CellRun:
         for split, record in records.items():
             record.save(folder / f"{split}{SUFFIX}")
         context = replace(bench.testing, position=made.position)
-        sheet = draw_sheet(dataset, clean[0], attacked[0], made.pixels, context)
+        sheet = draw_sheet(dataset, clean[0], attacked[0], made.pixels, context, self._defended)
         title = f"{self._cell.defense} against {self._cell.attack}, on {dataset.name}"
         sheet.suptitle(title, parse_math=False)
         sheet.savefig(folder / "sheet.png")
@@ -183,7 +183,13 @@ class CellRun:
             clean_resampled=self._resampled(clean) if split == "I1" else [],
             resampled=self._resampled(attacked) if split == "I1" else [],
             **deployed.figures(each_person=split == "I1"),
+            **(self._curves(first) | self._curves(clean[0], "clean_") if split == "I1" else {}),
         )
+
+    def _curves(self, found: Evaluation, prefix: str = "") -> dict[str, Any]:
+        given = found.truths, found.detections, self._target, self._scoring
+        curves = {"precision": precision_curve(*given), "miss_rate": miss_rates(*given)}
+        return {prefix + name: curve.round(1).tolist() for name, curve in curves.items()}
 
     def _deployed(self, clean: Evaluation, attacked: Evaluation) -> Deployment:
         both = clean.detections, attacked.detections

@@ -57,7 +57,7 @@ def run_grid(job: Job, cells: Sequence[Cell], out: Path) -> list[CellResult]:
     out.mkdir(parents=True, exist_ok=True)
     results = kept_results(job, cells, out)
     results |= {
-        cell: _publish(job.store, stored, cell, out)
+        cell: _publish(job, stored, cell, out)
         for cell, shortcut in shortcuts.items()
         if cell not in results and shortcut and (stored := _follow(job.store, shortcut))
     }
@@ -67,7 +67,7 @@ def run_grid(job: Job, cells: Sequence[Cell], out: Path) -> list[CellResult]:
             named = {"defense": str(cell.defense), "attack": str(cell.attack), **ending._asdict()}
             results[cell] = CellResult([Outcome(split=split, **named) for split in SPLITS])
             continue
-        results[cell] = _publish(job.store, ending, cell, out)
+        results[cell] = _publish(job, ending, cell, out)
         # A file that changed meanwhile may have been read in either state.
         if (shortcut := shortcuts[cell]) and shortcut == replace(job).shortcut(cell):
             _point(job.store, shortcut, ending)
@@ -134,8 +134,8 @@ def _prepare_ray(address: str) -> None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 
-def _publish(store: Store, stored: StoredCell, cell: Cell, out: Path) -> CellResult:
-    files = contents(store.root / "cells" / stored.name)
+def _publish(job: Job, stored: StoredCell, cell: Cell, out: Path) -> CellResult:
+    files = contents(job.store.root / "cells" / stored.name)
     records = [read_record(file) for file in files if file.name.endswith(SUFFIX)]
     first, defense = records[0], str(cell.defense)
     # Runs that differ in any way get folders of their own, so that none overwrites another.
@@ -146,6 +146,7 @@ def _publish(store: Store, stored: StoredCell, cell: Cell, out: Path) -> CellRes
     folder = board_folder(out, first.protocol) / f"{name}-{identity[:8]}"
     for record in records:
         record.defense, record.file = defense, folder / f"{record.split}{SUFFIX}"
+        record.description = job.defenses.description(cell.defense)
     if first.reduced and (whole := _uncut(records)):
         return CellResult(whole, stored.cached, folder)
     written = {file.name: file.read_bytes() for file in files}

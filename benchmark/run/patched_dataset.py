@@ -1,13 +1,16 @@
 """Write attacked images and their boxes as a COCO dataset, for use in other tools."""
 
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from patchbench.benchmark.core.errors import UserError
 from patchbench.benchmark.core.progress import track
 from patchbench.benchmark.core.store import write_atomically
-from patchbench.benchmark.data.dataset import Dataset
+from patchbench.benchmark.data.boxes import Detections
+from patchbench.benchmark.data.dataset import Box, Dataset
 from patchbench.benchmark.data.frames import to_picture
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Patches
@@ -21,7 +24,7 @@ def export_coco(dataset: Dataset, patches: Patches, context: Context, folder: Pa
     if file.exists():
         raise UserError(f"{file} exists already. Remove it, or choose another --out.")
     (folder / "images").mkdir(parents=True, exist_ok=True)
-    categories = {context.suite.threat.target: 1, PATCH_CLASS: 2}
+    categories = _categories(context.suite.threat.target)
     images: list[dict[str, object]] = []
     annotations: list[dict[str, object]] = []
     for number, sample in enumerate(
@@ -41,14 +44,14 @@ def export_coco(dataset: Dataset, patches: Patches, context: Context, folder: Pa
                 "source": sample.id,
             }
         )
-        for label, (left, top, right, bottom), ignore, crowd in frame.truth.rows():
+        for label, box, ignore, crowd in frame.truth.rows():
             annotations.append(
                 {
                     "id": len(annotations) + 1,
                     "image_id": number,
                     "category_id": categories.setdefault(label, len(categories) + 1),
-                    "bbox": [left, top, right - left, bottom - top],
-                    "area": (right - left) * (bottom - top),
+                    "bbox": _bbox(box),
+                    "area": math.prod(_bbox(box)[2:]),
                     "iscrowd": int(crowd),
                     "ignore": int(ignore),
                 }
@@ -61,3 +64,25 @@ def export_coco(dataset: Dataset, patches: Patches, context: Context, folder: Pa
     }
     write_atomically(file, json.dumps(content).encode())
     return file
+
+
+def export_detections(found: Sequence[Detections], target: str, folder: Path) -> Path:
+    """The target's and the patches' boxes as COCO results, for the images of `export_coco`."""
+    categories = _categories(target)
+    results = [
+        {"image_id": number, "category_id": categories[label], "bbox": _bbox(box), "score": score}
+        for number, boxes in enumerate(found, 1)
+        for box, score, label in boxes.rows()
+        if label in categories
+    ]
+    write_atomically(file := folder / "detections.json", json.dumps(results).encode())
+    return file
+
+
+def _categories(target: str) -> dict[str, int]:
+    return {target: 1, PATCH_CLASS: 2}
+
+
+def _bbox(box: Box) -> list[float]:
+    left, top, right, bottom = box
+    return [left, top, right - left, bottom - top]

@@ -11,6 +11,7 @@ from patchbench.benchmark.config.settings import Scoring
 from patchbench.benchmark.data.boxes import SIZES, Detections, iou, share_inside, size_of
 from patchbench.benchmark.data.dataset import Truth
 from patchbench.benchmark.scoring.metrics import matched, object_scores
+from patchbench.benchmark.scoring.records import FPPI_LEVELS
 
 
 def operating_threshold(
@@ -19,8 +20,25 @@ def operating_threshold(
     """The lowest that gives at most `fppi` false positives an image, or else the suite's own."""
     if scoring.fppi is None:
         return scoring.threshold
-    allowed = int(round(scoring.fppi * len(truths), 6))
-    too_many = np.sort(_false_scores(truths, clean, label, scoring))[::-1][allowed:]
+    return _allowing(scoring.fppi * len(truths), _false_scores(truths, clean, label, scoring))
+
+
+def miss_rates(
+    truths: Sequence[Truth], detections: Sequence[Detections], label: str, scoring: Scoring
+) -> np.ndarray:
+    """The percentage of people who are missed at each of `FPPI_LEVELS`, on these same images."""
+    people, false = zip(
+        *(matched(*pair, label, scoring) for pair in zip(truths, detections, strict=True)),
+        strict=True,
+    )
+    scores = Detections.joined(false).scores
+    thresholds = np.array([_allowing(level * len(truths), scores) for level in FPPI_LEVELS])
+    rates: np.ndarray = 100 * (np.concatenate(people) < thresholds[:, None]).mean(axis=1)
+    return rates
+
+
+def _allowing(count: float, false_scores: np.ndarray) -> float:
+    too_many = np.sort(false_scores)[::-1][int(round(count, 6)) :]
     return float(np.nextafter(too_many[0], np.inf)) if len(too_many) else 0.0
 
 
@@ -46,7 +64,7 @@ class Deployment:
     @property
     def hidden(self) -> float | None:
         """Of the people who are found clean, the share that is lost."""
-        return _percent(self.scores[self._found_clean] < self.threshold)
+        return _percent(self.scores[self.found_clean] < self.threshold)
 
     def decoy_rate(self, decoy: str) -> float | None:
         """Of the images with a `decoy`, the share in which it lies mostly inside a false box."""
@@ -63,21 +81,24 @@ class Deployment:
         """A record's fields for it, if the protocol sets a rate of false positives."""
         if self.scoring.fppi is None:
             return {}
-        people = np.concatenate([truth.counted(self.label) for truth in self.truths])
+        by_image = [truth.counted(self.label) for truth in self.truths]
+        people, images = np.concatenate(by_image), np.arange(len(by_image))
         found, sizes = self.scores >= self.threshold, size_of(people, self.scoring.image_size)
         false = _false_scores(self.truths, self.attacked, self.label, self.scoring)
         return {
             "threshold": self.threshold,
-            "clean_recall_at_fppi": _percent(self._found_clean),
+            "clean_recall_at_fppi": _percent(self.found_clean),
             "recall_at_fppi": _percent(found),
             "false_positives_at_fppi": int((false >= self.threshold).sum()),
             **{f"recall_{name}": _percent(found[sizes == s]) for s, name in enumerate(SIZES)},
             "person_found": found.tolist() * each_person,
-            "clean_person_found": self._found_clean.tolist() * each_person,
+            "person_sizes": sizes.tolist() * each_person,
+            "person_images": images.repeat(list(map(len, by_image))).tolist() * each_person,
+            "clean_person_found": self.found_clean.tolist() * each_person,
         }
 
     @cached_property
-    def _found_clean(self) -> np.ndarray:
+    def found_clean(self) -> np.ndarray:
         return self._scores(self.clean) >= self.threshold
 
     def _scores(self, detections: Sequence[Detections]) -> np.ndarray:

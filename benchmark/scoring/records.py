@@ -13,6 +13,7 @@ from patchbench.benchmark.core.limits import LABEL_BYTES, read_text
 from patchbench.benchmark.core.store import write_atomically
 
 SUFFIX = ".record.json"
+FPPI_LEVELS = [10 ** (step / 10) for step in range(-20, 11)]  # False positives an image.
 
 SplitName = Literal["I0", "I1"]
 SPLITS: tuple[SplitName, ...] = ("I0", "I1")
@@ -109,12 +110,24 @@ class Record(Outcome):
     recall_near: float | None = None
     person_found: list[bool] = []
     clean_person_found: list[bool] = []
+    person_sizes: list[int] = []
+    person_images: list[int] = []
+    precision: list[float] = []
+    clean_precision: list[float] = []
+    miss_rate: list[float] = []
+    clean_miss_rate: list[float] = []
+    description: str = ""
     file: Path | None = Field(default=None, exclude=True)  # Where it was read from.
 
     @property
     def reduced(self) -> bool:
         """Whether it ran on a cut budget."""
         return bool(self.protocol.settings["reduced"])
+
+    @property
+    def built_with(self) -> int:
+        """The seed of the detector and the defense. Records from 0.1.0 have one seed for all."""
+        return self.seed if self.build_seed is None else self.build_seed
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.encoded())

@@ -47,7 +47,8 @@ def list_names() -> None:
 
 
 for _command in (
-    *(grids.run, grids.verify, grids.sweep, grids.matrix, grids.reproduce, boards.leaderboard),
+    *(grids.run, grids.verify, grids.sweep, grids.matrix, grids.reproduce, grids.show),
+    *(boards.leaderboard, boards.plot, boards.compare),
     *(models.check, models.train, models.score, models.detect, models.export),
     *(data.data, cache.cache),
 ):

@@ -8,6 +8,7 @@ import click
 from patchbench.attacks import ATTACKS
 from patchbench.benchmark.config.catalogue import DOWNLOADS
 from patchbench.commands import options
+from patchbench.defenses import DEFENSES
 
 
 @click.group()
@@ -53,15 +54,22 @@ def inspect(path: Path, out: Path | None, as_json: bool) -> None:
 @click.option(
     "--attack", required=True, metavar="SPEC", help="Whose patches to paste, such as p0 or p1."
 )
+@click.option(
+    "--defense", metavar="SPEC", help="Attack this, and also write its detections as COCO results."
+)
 @click.option("--split", type=click.Choice(["I0", "I1"], case_sensitive=False), default="I1")
 @options.of_job
+@options.attack_seed
 @click.option("--out", type=options.FOLDER, required=True, help="A new folder.")
-def export_data(attack: str, split: str, out: Path, **chosen: Any) -> None:
+def export_data(attack: str, defense: str | None, split: str, out: Path, **chosen: Any) -> None:
     """Write patched images, with person and patch boxes, as COCO JSON."""
-    spec, bench = ATTACKS.parse(attack), options.make_workbench(**chosen)
-    from patchbench.benchmark.run.patched_dataset import export_coco
+    specs = ATTACKS.parse(attack), DEFENSES.parse(defense or "none")
+    bench = options.make_workbench(**chosen)
+    from patchbench.benchmark.run.patched_dataset import export_coco, export_detections
 
     dataset = bench.splits.i0 if split == "I0" else bench.splits.i1
-    click.echo(
-        f"Wrote {export_coco(dataset, bench.attack(bench.detector, spec), bench.testing, out)}"
-    )
+    made = bench.attack(defended := bench.defended(specs[1]), specs[0])
+    click.echo(f"Wrote {export_coco(dataset, made, bench.testing, out)}")
+    if defense:
+        found = bench.evaluate(defended, dataset, made.pixels, made.position).detections
+        click.echo(f"Wrote {export_detections(found, bench.suite.threat.target, out)}")

@@ -1,5 +1,6 @@
 """Commands that run attacks against defenses."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,23 +37,43 @@ def run(
     **chosen: Any,
 ) -> None:
     """Run every defense against every attack."""
-    cells, job = _cells(defense, attack), options.make_job(not dry_run, **chosen)
-    from patchbench.experiments.running import run_cells
+    cells, jobs = _cells(defense, attack), options.make_jobs(not dry_run, **chosen)
+    from patchbench.experiments.running import run_seeds, seed_name
     from patchbench.experiments.summary import summarise_forecast, summarise_run
 
     if dry_run:
         from patchbench.benchmark.run.forecast import forecast
 
-        steps = forecast(job, cells, out)
+        steps = [
+            replace(step, step=step.step + f", seed {seed_name(*job.seeds[:2])}" * (len(jobs) > 1))
+            for job in jobs
+            for step in forecast(job, cells, out)
+        ]
         options.echo_json(list(map(vars, steps))) if as_json else click.echo(
             summarise_forecast(steps)
         )
         return
-    report = run_cells(job, cells, out)
+    report = run_seeds(jobs, cells, out)
     if as_json:
         options.echo_json(report.rows())
     click.echo(summarise_run(report))
     report.raise_problems()
+
+
+@click.command()
+@options.of_grid
+@click.option("--scale", type=options.SCALE, help="The patch's side, over the box's diagonal.")
+@options.of_run
+@click.option("--format", "format_", type=click.Choice(["png", "pdf", "svg"]), default="png")
+def show(
+    defense: tuple[str, ...], attack: tuple[str, ...], out: Path, format_: str, **chosen: Any
+) -> None:
+    """Draw what happened in each cell, running it first if need be."""
+    cells, job = _cells(defense, attack), options.make_job(**chosen)
+    from patchbench.experiments.showing import show_cells
+
+    for path in show_cells(job, cells, out, format_):
+        click.echo(path)
 
 
 @click.command()

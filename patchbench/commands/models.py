@@ -93,7 +93,7 @@ def score(
 
 
 @click.command()
-@click.argument("images", nargs=-1, required=True, type=options.EXISTING_FILE, metavar="IMAGE...")
+@click.argument("images", nargs=-1, required=True, type=options.EXISTING_FILE, metavar="FILE...")
 @click.option("--defense", default="adyolo", metavar="SPEC", help="`none` is the plain detector.")
 @options.threshold
 @click.option("--out", type=options.FOLDER, default="results", help="Where the pictures go.")
@@ -107,11 +107,18 @@ def detect(
     as_json: bool,
     **chosen: Any,
 ) -> None:
-    """Draw the people and patches in your own photographs."""
+    """Draw the people and patches in your own photographs and videos."""
     spec, bench = DEFENSES.parse(defense), options.make_workbench(**chosen)
-    from patchbench.benchmark.run.photographs import detect_photographs
+    from patchbench.benchmark.run.photographs import detect_photographs, output_names
+    from patchbench.benchmark.run.video import detect_video, is_video
 
-    results = detect_photographs(images, bench.defended(spec), bench.testing, threshold, out)
+    given = bench.defended(spec), bench.testing, threshold
+    videos, stills = ([path for path in images if is_video(path) == kind] for kind in (True, False))
+    names = zip(videos, output_names(videos, ".mp4"), strict=True)
+    results = [
+        *(detect_photographs(stills, *given, out) if stills else ()),
+        *(detect_video(video, *given, out / name) for video, name in names),
+    ]
     if as_json:
         options.echo_json([result.model_dump(mode="json") for result in results])
     else:

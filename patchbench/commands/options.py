@@ -28,7 +28,7 @@ SCALE = click.FloatRange(0, 1, min_open=True)
 MANY = "Repeat it, give a comma list, or `all`."
 
 
-def _together(*options: Decorator) -> Decorator:
+def together(*options: Decorator) -> Decorator:
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         for option in reversed(options):
             command = option(command)
@@ -70,7 +70,7 @@ cache = click.option(
     show_envvar=True,
     help="The store of finished work.",
 )
-of_model = _together(
+of_model = together(
     click.option(
         "--suite", default="sample", metavar="NAME|FILE.toml", help="The protocol and the data."
     ),
@@ -79,7 +79,7 @@ of_model = _together(
     data_root,
     cache,
 )
-of_job = _together(
+of_job = together(
     of_model,
     click.option(
         "--protocol",
@@ -103,11 +103,17 @@ of_job = _together(
     click.option(
         "--retrain", is_flag=True, help="Build M0, the defenses and Inria-Patch from the data."
     ),
-    click.option("--seed", type=_SEED, default=0, help="Decides everything random."),
+    click.option(
+        "--seed",
+        type=_SEED,
+        multiple=True,
+        default=[0],
+        help="Decides everything random. `run` takes several.",
+    ),
 )
 
 
-of_grid = _together(
+of_grid = together(
     click.option("--defense", multiple=True, required=True, metavar="SPEC", help=MANY),
     click.option(
         "--attack",
@@ -117,13 +123,15 @@ of_grid = _together(
         help=f"{MANY} `standard` is what a ranking needs.",
     ),
 )
-of_run = _together(
+attack_seed = click.option(
+    "--attack-seed",
+    type=_SEED,
+    multiple=True,
+    help="Attack the same model again, with this in place of --seed.",
+)
+of_run = together(
     of_job,
-    click.option(
-        "--attack-seed",
-        type=_SEED,
-        help="Attack the same model again, with this in place of --seed.",
-    ),
+    attack_seed,
     click.option(
         "--ray", metavar="local|ADDRESS", help="Run the steps side by side, as Ray tasks."
     ),
@@ -136,12 +144,19 @@ of_run = _together(
 )
 
 
-def make_job(writes: bool = True, **chosen: Any) -> "Job":
+def make_jobs(writes: bool = True, **chosen: Any) -> list["Job"]:
     from patchbench.experiments import running
 
-    job = running.make_job(**chosen)
+    jobs = running.make_jobs(**chosen)
     if writes:
-        click.get_current_context().with_resource(job.store.in_use())
+        click.get_current_context().with_resource(jobs[0].store.in_use())
+    return jobs
+
+
+def make_job(writes: bool = True, **chosen: Any) -> "Job":
+    job, *more = make_jobs(writes, **chosen)
+    if more:
+        raise click.UsageError("Give one seed. Only `run` takes several.")
     return job
 
 

@@ -1,14 +1,16 @@
 """Run cells, and set each result among those already known. The CLI and the API both call this."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from patchbench.attacks import ATTACKS
 from patchbench.benchmark.config.suite import Overrides, load_suite
 from patchbench.benchmark.core.errors import UserError, as_user_error
+from patchbench.benchmark.core.progress import notice
 from patchbench.benchmark.core.store import Store
 from patchbench.benchmark.run.grid import CellResult, run_grid
 from patchbench.benchmark.run.job import Cell, Job, Seeds
@@ -16,7 +18,11 @@ from patchbench.benchmark.scoring.records import Outcome, Record, read_record, r
 from patchbench.defenses import DEFENSES
 from patchbench.leaderboard import comparison
 
-_BULKY = {"resampled", "clean_resampled", "person_scores", "person_found", "clean_person_found"}
+_BULKY = {"person_scores", "person_sizes", "person_images"} | {
+    prefix + name
+    for prefix in ("", "clean_")
+    for name in ("resampled", "person_found", "precision", "miss_rate")
+}
 
 
 def make_job(
@@ -41,6 +47,18 @@ def make_job(
     return Job(
         resolved, DEFENSES, ATTACKS, *places, device, seeds, overrides.retrain, ray, keep=keep
     )
+
+
+def make_jobs(
+    seed: int | Iterable[int] = 0, attack_seed: int | Iterable[int] | None = None, **options: Any
+) -> list[Job]:
+    """One for each seed, and for each attack seed under it."""
+
+    def each(seeds: Any) -> list[Any]:
+        return [*dict.fromkeys(seeds if isinstance(seeds, Iterable) else [seeds])]
+
+    pairs = product(each(seed) or [0], each(attack_seed) or [None])
+    return [make_job(seed=one, attack_seed=other, **options) for one, other in pairs]
 
 
 @dataclass(frozen=True)
@@ -86,9 +104,23 @@ class Report:
         ]
 
 
+def seed_name(building: int, fitting: int) -> str:
+    return str(building) + f", attack {fitting}" * (fitting != building)
+
+
 def run_cells(job: Job, cells: Sequence[Cell], out: Path) -> Report:
+    return run_seeds([job], cells, out)
+
+
+def run_seeds(jobs: Sequence[Job], cells: Sequence[Cell], out: Path) -> Report:
     """The report also has the flags that compare attacks, which no record stores."""
-    results = run_grid(job, cells, out)
+    results = []
+    for number, job in enumerate(jobs, 1):
+        if len(jobs) > 1:
+            notice(
+                f"Seed {seed_name(job.seeds.building, job.seeds.fitting)}: {number} of {len(jobs)}"
+            )
+        results += run_grid(job, cells, out)
     own = {record.file: record for result in results for record in result.records}
     for board in {result.folder.parent for result in results if result.folder}:
         for file in set(record_files(board)) - own.keys():

@@ -10,13 +10,15 @@ from patchbench.benchmark.core.housekeeping import Artifact
 from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.scoring.records import SPLITS, Outcome, Record
 from patchbench.benchmark.scoring.score_report import ScoreReport
-from patchbench.experiments.running import Report
-from patchbench.leaderboard.comparison import ap
+from patchbench.experiments.running import Report, seed_name
+from patchbench.leaderboard.boards import build_boards
+from patchbench.leaderboard.comparison import ap, published
 from patchbench.leaderboard.tables import DRAWN_NOTE, Table, explain_flags, percent, span
 
 if TYPE_CHECKING:
     from patchbench.benchmark.run.forecast import Forecast
 
+_LEADERS = 2
 _POSITIONS = {"person": "", "image": "one patch per image", "background": "on the background"}
 
 
@@ -24,8 +26,15 @@ def summarise_run(report: Report) -> str:
     """Clean against robust, for the images that patches were fitted on and for unseen ones."""
     headers = ["Defense", "Attack", "Split", "Clean AP", "Robust AP", "Lowest known", "Hidden"]
     headers += ["Recall", "False pos.", "Patch AP", "Notes"]
+    seeds = len({(record.built_with, record.seed) for record in report.records}) > 1
     rows = [
-        [o.defense, o.attack, o.split, *_figures(o, report), _notes(o, result.cached)]
+        [
+            o.defense,
+            o.attack + _seed(o) * seeds,
+            o.split,
+            *_figures(o, report),
+            _notes(o, result.cached),
+        ]
         for result in report.results
         for o in result.outcomes
     ]
@@ -45,9 +54,33 @@ def summarise_run(report: Report) -> str:
             "Records and pictures:",
             *(f"  {result.folder}" for result in report.results if result.folder),
         ]
+        if records[0].reduced:
+            lines += ["", _first_look(report)]
+        if seeds:
+            lines += ["", "`patchbench leaderboard --seeds` gives their means and deviations."]
         if unseen.drawn:
             lines += ["", DRAWN_NOTE]
     return "\n".join(lines)
+
+
+def _seed(outcome: Outcome) -> str:
+    if not isinstance(outcome, Record):
+        return ""
+    return f" (seed {seed_name(outcome.built_with, outcome.seed)})"
+
+
+def _first_look(report: Report) -> str:
+    """It names `none` and the published leaders, unless they have run on this budget."""
+    text = (
+        "This is a cut budget, so it is not ranked, and published figures do not compare with it."
+    )
+    boards = build_boards(published("inria-*"))
+    leaders = [row.label for board in boards[:1] for row in board.rows[:_LEADERS]]
+    board_id = report.records[0].protocol.id
+    run = {r.defense for rs in report.known.values() for r in rs if r.protocol.id == board_id}
+    if wanted := [name for name in dict.fromkeys(["none", *leaders]) if name not in run]:
+        text += f" For rows that do, add --defense {','.join(wanted)} to this command."
+    return text
 
 
 def _thresholds(scoring: dict[str, Any]) -> str:

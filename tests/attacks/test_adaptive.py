@@ -41,9 +41,10 @@ def test_every_route_is_tried_for_each_size_and_none_on_held_out_images(
     assert judging_images(context, 0, 1).samples == held_out.samples
     assert {key["size"] for key in keys} == {0, 1, 2, None}
     for size in range(3):
-        routes = "".join(key["objective"] for key in keys if key["size"] == size)
-        wanted = "move=True", "false=1.2", "evade=0", "evade=4", "toward=20"
-        assert [word for word in wanted if word not in routes] == []
+        routes = [key["objective"] for key in keys if key["size"] == size]
+        assert "1 x hiding" in routes
+        wanted = "moving boxes", "1.2 x false people", "4 x evasion", "aiming at class 20"
+        assert [word for word in wanted if word not in "".join(routes)] == []
 
 
 def test_known_may_make_false_people_and_hiding_hides(m0, make_context, monkeypatch):

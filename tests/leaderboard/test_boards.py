@@ -73,7 +73,7 @@ def test_other_protocols_and_other_weights_are_kept_apart():
     boards = build_boards(
         [record("mine", "whitebox", 10), record("mine", "whitebox", 20, board="b"), retrained]
     )
-    assert [[r.lowest_ap for r in board.rows] for board in boards] == [[30, 10], [20]]
+    assert [{r.lowest_ap for r in board.rows} for board in boards] == [{30, 10}, {20}]
 
 
 def test_an_extra_attack_lowers_its_row_unless_it_is_another_threat_model():

@@ -58,3 +58,29 @@ def test_the_page_stands_alone_sorts_and_keeps_names_as_text(browser, tmp_path):
     assert len(pictures) > 5
     assert all(picture == ["data:", True] for picture in pictures)
     assert not browser.execute_script("return performance.getEntriesByType('resource')")
+
+
+@pytest.mark.parametrize("width", [360, 1280])
+def test_it_opens_on_the_ranking_and_fits_any_screen(browser, tmp_path, width):
+    records = published("inria-f3a16c43")
+    first = next(r for r in records if r.split == "I1")
+    long = {"defense": "x" * 200, "defense_fingerprint": "x", "description": HOSTILE * 3}
+    (tmp_path / "page.html").write_text(
+        render([*records, first.model_copy(update=long)], "html"), "utf-8"
+    )
+    screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    browser.get((tmp_path / "page.html").as_uri())
+    row = browser.find_element(By.XPATH, "//details[.//b='sac']")
+    assert row.location["y"] < 400
+    assert width < 1000 or browser.find_element(By.CLASS_NAME, "plot").location["y"] < 400
+    assert all(text in row.text for text in ("Segment and complete", "Liu", "our variant"))
+
+    def shown():
+        return [part.is_displayed() for part in row.find_elements(By.CSS_SELECTOR, "img, svg")]
+
+    assert not any(shown())
+    row.find_element(By.TAG_NAME, "b").click()
+    assert shown() == [True] * 5
+    assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+    assert browser.title == "patchbench leaderboard"

@@ -85,11 +85,11 @@ def probe(m0):
 def found_gradient(detector, probe, compute=EXACT):
     attacked = attackable(detector, compute, lambda: probe(detector)).detector
     with compute.autocast():
-        return probe(detector).gradient(attacked).flatten()
+        return probe(detector).gradient(attacked.candidates).flatten()
 
 
 def agreement(gradient, true, probe):
-    return cosine_similarity(gradient, probe(true).gradient(true).flatten(), dim=0)
+    return cosine_similarity(gradient, probe(true).gradient(true.candidates).flatten(), dim=0)
 
 
 @pytest.mark.parametrize("name", MOVES)
@@ -110,7 +110,7 @@ def test_every_member_of_an_ensemble_is_attacked(m0, probe, tmp_path):
     attacked, aimed = attackable(both, EXACT, lambda: probe(both)).detector, probe(both)
     images = aimed.images.repeat(6, 1, 1, 1)
     six = Probe(images, torch.ones_like(images), Targets(aimed.targets.boxes * 6, 0), aimed.scoring)
-    gradients = six.gradient(attacked).flatten(1)
+    gradients = six.gradient(attacked.candidates).flatten(1)
     assert all(max(agreement(g, member, probe) for g in gradients) > 0.95 for member in (m0, m1))
 
 
