@@ -19,6 +19,7 @@ from patchbench.leaderboard.seeds import seeds_section
 from patchbench.leaderboard.tables import (
     Table,
     board_section,
+    board_title,
     lowest_text,
     notes_on,
     number,
@@ -41,6 +42,7 @@ def render_html(boards: Iterable[Board], seeds: bool = False) -> str:
     )
     pages = [
         {
+            "title": f"{board_title(board)}, protocol {board.protocol.number}",
             "section": board_section(board),
             "means": seeds_section(board).parts[1:] if seeds else [],
             "rows": [_row(row, board) for row in board.rows],

@@ -1,4 +1,4 @@
-"""A board's figures: clean against robust AP, PR and miss-rate curves, and AP by patch size."""
+"""A board's figures: the ranking, PR and miss-rate curves, and AP by patch size."""
 
 import io
 import textwrap
@@ -24,7 +24,7 @@ Curve = Literal["precision", "miss_rate"]
 _MARKERS = "osD^vP"
 _DASHES = "-", "--", "-.", (0, (5, 1, 1, 1, 1, 1))
 _DOUBTED = "0.6"
-_NAMES_LISTED, _NAME_WIDTH = 30, 36
+_NAMES_LISTED, _NAME_WIDTH = 30, 30
 
 
 def save_figure(figure: Figure, path: Path) -> None:
@@ -37,28 +37,22 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 
 def draw_ranking(board: Board, seeds: bool = False) -> Figure:
-    """A line spans the 95% interval or, with `seeds`, a standard deviation either way."""
-    groups, axes, marks = _groups(board, seeds), _axes(), []
-    for index, (group, colour) in enumerate(zip(groups, _colours(groups), strict=True)):
-        clean, row = group.means["clean"].mean, group.rows[0]
-        lowest, deviation = (
-            group.lowest.mean if seeds else row.lowest_ap,
-            group.lowest.deviation or 0,
-        )
+    """A bar for each row. Its line spans the 95% interval or, with `seeds`, a standard deviation
+    either way."""
+    groups, axes = _groups(board, seeds)[:_NAMES_LISTED], _axes()
+    for place, (group, colour) in enumerate(zip(groups, _colours(groups), strict=True)):
+        row, deviation = group.rows[0], group.lowest.deviation or 0
+        lowest = group.lowest.mean if seeds else row.lowest_ap
         span = (lowest - deviation, lowest + deviation) if seeds else interval(row.resampled)
-        axes.vlines(clean, *span, colour, alpha=0.6)
-        face, marker = "white" if group.standing else colour, _MARKERS[index % len(_MARKERS)]
-        marks += axes.plot(clean, lowest, marker, color=colour, markersize=8, markerfacecolor=face)
-        if colour == _DOUBTED:
-            arrow = {"arrowstyle": "<-", "color": colour, "shrinkB": 5}
-            axes.annotate(
-                "", (clean, lowest), (0, -24), textcoords="offset points", arrowprops=arrow
-            )
-    bars = "± 1 standard deviation" if seeds else "95% interval"
-    axes.set(xlabel="Clean AP (%)", ylabel=f"Lowest AP under attack (%), {bars}")
-    axes.margins(0.15)
-    axes.set_ylim(0, min(102, axes.get_ylim()[1]))
-    return _finish(axes, marks, _names(groups, axes))
+        face = "white" if group.standing else colour
+        axes.barh(place, lowest, 0.6, facecolor=face, edgecolor=colour, linewidth=1.5)
+        (line,) = axes.plot(span, [place] * 2, color=_DOUBTED if colour == _DOUBTED else "k")
+        (tick,) = axes.plot(group.means["clean"].mean, place, "k|", markersize=12)
+    names = [_wrapped(name, lines=2) for name in _names(groups, axes)]
+    axes.set_yticks(range(len(groups)), names, parse_math=False)
+    axes.set(xlabel="Lowest AP under attack (%)", xlim=(0, 100), ylim=(len(groups) - 0.5, -0.5))
+    meanings = ["± 1 standard deviation" if seeds else "95% interval", "clean AP"]
+    return _finish(axes, [line, tick], meanings, height=0.9 + 0.38 * len(groups))
 
 
 def draw_curves(board: Board, kind: Curve, seeds: bool = False) -> Figure:
@@ -128,14 +122,21 @@ def _names(groups: Sequence[Replicates], axes: Axes) -> list[str]:
     return [group.name + " (not ranked)" * bool(group.standing) for group in groups]
 
 
+def _wrapped(name: str, lines: int = 3) -> str:
+    return textwrap.fill(name, _NAME_WIDTH, max_lines=lines, placeholder="…")
+
+
 def _axes() -> Axes:
     return Figure(layout="constrained").subplots()
 
 
-def _finish(axes: Axes, marks: Sequence[Artist], names: Sequence[str]) -> Figure:
+def _finish(
+    axes: Axes, marks: Sequence[Artist], names: Sequence[str], height: float = 3.8
+) -> Figure:
     """The legend goes below, and the figure grows to hold it."""
     axes.grid(alpha=0.3)
-    wrapped = [textwrap.fill(name, _NAME_WIDTH, max_lines=3) for name in names[:_NAMES_LISTED]]
+    axes.set_axisbelow(True)
+    wrapped = [_wrapped(name) for name in names[:_NAMES_LISTED]]
     columns = 3 if max(map(len, wrapped)) < _NAME_WIDTH * 0.6 else 2
     figure = axes.figure
     assert isinstance(figure, Figure)
@@ -149,5 +150,5 @@ def _finish(axes: Axes, marks: Sequence[Artist], names: Sequence[str]) -> Figure
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
-    figure.set_size_inches(6, 3.8 + legend.get_window_extent().height / figure.dpi)
+    figure.set_size_inches(6, height + legend.get_window_extent().height / figure.dpi)
     return figure

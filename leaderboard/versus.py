@@ -1,5 +1,6 @@
 """One defense against another: the difference, its interval, and a verdict."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from patchbench.benchmark.data.boxes import SIZES
 from patchbench.benchmark.scoring.metrics import RESAMPLES
 from patchbench.benchmark.scoring.records import Record
 from patchbench.leaderboard.boards import Board, Row
-from patchbench.leaderboard.comparison import interval
+from patchbench.leaderboard.comparison import ap, interval
 from patchbench.leaderboard.seeds import replicates
 from patchbench.leaderboard.tables import Table, board_title, number
 
@@ -48,11 +49,14 @@ class Comparison(Gap):
                 *map(number, (gap.a_figure, gap.b_figure)),
                 f"{gap.difference:+.1f}",
                 "{:+.1f} to {:+.1f}".format(*gap.interval),
+                number(gap.spread),
                 {self.a: "A", self.b: "B", None: "cannot tell"}[gap.ahead],
             ]
             for name, gap in gaps.items()
         ]
-        table = Table(["", "A", "B", "A - B", "95% interval", "Ahead"], rows).text()
+        table = Table(
+            ["", "A", "B", "A - B", "95% interval", "Seeds differ by", "Ahead"], rows
+        ).text()
         head = (
             f"A is {self.a}, and B is {self.b}, on {self.board}, under {', '.join(self.attacks)}."
         )
@@ -72,7 +76,7 @@ def boards_with(boards: Sequence[Board], a: str, b: str) -> list[Board]:
 
 
 def compare(board: Board, a: str, b: str) -> Comparison:
-    """A defense that was built under several seeds counts as the mean of its builds."""
+    """Each side is the mean over its `--seed`s. Within one seed, the strongest run counts."""
     groups = [replicates(replace(board, rows=_called(board, name)))[0] for name in (a, b)]
     names = [group.name for group in groups]
     if names[0] == names[1]:
@@ -81,7 +85,7 @@ def compare(board: Board, a: str, b: str) -> Comparison:
     shared = met[0] & met[1]
     if not shared:
         raise UserError(f"{a} and {b} have met no attack in common. Run both against one.")
-    sides = [[kept for row in group.rows if (kept := _under(row, shared))] for group in groups]
+    sides = [_by_seed(group.rows, shared) for group in groups]
 
     def gap(measure: Callable[[Row], tuple[float, np.ndarray]], spread: float = 0) -> Gap:
         figures, resampled = zip(
@@ -135,9 +139,14 @@ def _attack(record: Record) -> tuple[str, int]:
     return record.attack, record.attack_version
 
 
-def _under(row: Row, attacks: set[tuple[str, int]]) -> Row | None:
-    records = [record for record in row.worn if _attack(record) in attacks]
-    return replace(row, records=records) if records else None
+def _by_seed(rows: Sequence[Row], attacks: set[tuple[str, int]]) -> list[Row]:
+    """A row for each seed, of those that met the strongest of these attacks."""
+    groups: dict[int, list[Record]] = defaultdict(list)
+    for record in (r for row in rows for r in row.worn if _attack(r) in attacks):
+        groups[record.built_with].append(record)
+    seeds = [replace(rows[0], records=records) for records in groups.values()]
+    strongest = min((r for records in groups.values() for r in records), key=ap).attack
+    return [row for row in seeds if strongest in row.attacks]
 
 
 def _recall(people: Record, size: int) -> Callable[[Row], tuple[float, np.ndarray]]:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -128,7 +129,8 @@ def test_seeds_repeat_and_a_cell_can_be_drawn_exported_and_kept(patchbench):
     assert "add --defense none," in done.stderr
     assert "Give one seed" in patchbench("show", *cell, "--seed", 0, "--seed", 1, fails=True).output
 
-    drawn = list(map(Path, patchbench("show", *cell, "--format", "svg").stdout.splitlines()))
+    said = patchbench("show", *cell, "--format", "svg").stdout
+    drawn = list(map(Path, re.findall("Drew (.*)", said)))
     assert [path.stem for path in drawn] == ["sheet", "lost", "pr", "miss-rate"]
     assert "After the defense" in drawn[0].read_text()
 

@@ -70,10 +70,15 @@ def show(
 ) -> None:
     """Draw what happened in each cell, running it first if need be."""
     cells, job = _cells(defense, attack), options.make_job(**chosen)
-    from patchbench.experiments.showing import show_cells
+    from patchbench.experiments.running import run_cells
+    from patchbench.experiments.showing import draw_cells
+    from patchbench.experiments.summary import summarise_run
 
-    for path in show_cells(job, cells, out, format_):
-        click.echo(path)
+    report = run_cells(replace(job, keep=False), cells, out)  # Drawing needs the store's work.
+    click.echo(summarise_run(report) + "\n")
+    for path in draw_cells(job, cells, report.results, format_):
+        click.echo(f"Drew {path}")
+    report.raise_problems()
 
 
 @click.command()

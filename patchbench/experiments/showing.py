@@ -6,23 +6,25 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from patchbench.benchmark.run.grid import CellResult
 from patchbench.benchmark.run.job import Cell, Job
 from patchbench.benchmark.run.pictures import draw_loss_curve, draw_lost, draw_sheet
 from patchbench.benchmark.run.workbench import Workbench
 from patchbench.benchmark.scoring.records import Record
-from patchbench.experiments.running import run_cells
 from patchbench.leaderboard.boards import build_boards
 from patchbench.leaderboard.plots import draw_curves, save_figure
 
 
-def show_cells(job: Job, cells: Sequence[Cell], out: Path, suffix: str) -> Iterator[Path]:
-    """Write each cell's figures beside its records."""
-    report, bench = run_cells(replace(job, keep=False), cells, out), Workbench(job)
-    for cell, result in zip(cells, report.results, strict=True):
-        for name, figure in _figures(bench, cell, result.records) if result.folder else ():
-            save_figure(figure, path := Path(result.folder or out, f"{name}.{suffix}"))
-            yield path
-    report.raise_problems()
+def draw_cells(
+    job: Job, cells: Sequence[Cell], results: Sequence[CellResult], suffix: str
+) -> Iterator[Path]:
+    """Write the figures of each cell that ran, beside its records."""
+    bench = Workbench(job)
+    for cell, result in zip(cells, results, strict=True):
+        if result.folder:
+            for name, figure in _figures(bench, cell, result.records):
+                save_figure(figure, path := result.folder / f"{name}.{suffix}")
+                yield path
 
 
 def _figures(bench: Workbench, cell: Cell, records: list[Record]) -> Iterator[tuple[str, Figure]]:

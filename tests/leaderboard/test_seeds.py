@@ -73,10 +73,18 @@ def test_a_row_that_met_only_weak_attacks_does_not_look_like_a_winner():
     (board,) = build_boards(weak + ranked("tested", 10, **curves))
     assert [row.name for row in board.rows] == ["tested", "a", "b"]
     assert "≤ 89.0" in render_boards([board], "markdown")
-    for figure in draw_ranking(board), draw_curves(board, "precision"):
-        (legend,) = figure.legends
-        assert [line.get_color() for line in legend.get_lines()[:3]] == ["C0", "0.6", "0.6"]
-        assert "b (not ranked)" in legend.get_texts()[2].get_text()
+    (legend,) = draw_curves(board, "precision").legends
+    assert [line.get_color() for line in legend.get_lines()[:3]] == ["C0", "0.6", "0.6"]
+    assert "b (not ranked)" in legend.get_texts()[2].get_text()
+    (axes,) = draw_ranking(board).axes
+    assert [bar.get_facecolor() == (1, 1, 1, 1) for bar in axes.patches] == [False, True, True]
+    assert axes.get_yticklabels()[2].get_text() == "b (not ranked)"
+
+
+def test_a_defense_that_trains_gains_nothing_over_one_that_does_not():
+    fixed = [r.model_copy(update={"defense_fingerprint": "f"}) for r in trained("fixed", 10, 30)]
+    (board,) = build_boards(fixed + trained("learned", 10, 30))
+    assert compare(board, "learned", "fixed").difference == 0
 
 
 def test_compare_uses_the_attacks_that_both_met():
