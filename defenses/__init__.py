@@ -17,6 +17,10 @@ DEFENSES = Registry(
             "Ad-YOLO: the detector with a patch class.",
             paper=_JI_HERE,
         ),
+        "hardened": Entry(
+            "patchbench.defenses.hardened:Hardened",
+            "Ours: the detector, trained against patches that keep adapting to it.",
+        ),
         "m1": Entry(
             "patchbench.defenses.adversarial_training:M1",
             "One round of adversarial training.",

@@ -12,8 +12,8 @@ from patchbench.benchmark.optim import losses
 from patchbench.benchmark.optim.losses import Objective, Targets
 
 _COUNTS_AT, _IOU_SOFTNESS = 0.45, 0.03
-_SURE = 3.0  # The logit that a false person must pass to come before most real ones.
-_CLEAR_OF_PEOPLE = 0.4
+SURE = 3.0  # The logit that a false person must pass to come before most real ones.
+CLEAR_OF_PEOPLE = 0.4
 _FALSE_PER_PATCH = 3
 
 
@@ -45,7 +45,8 @@ class Route(NamedTuple):
     def loss(self, found: Candidates, targets: Targets) -> Tensor:
         logits, places = losses.covering(found, targets)
         if self.move:
-            logits = logits + _still_counting(found, targets, places)
+            overlaps = box_iou(torch.cat(targets.boxes)[:, None], found.boxes[places].float())
+            logits = logits + still_counting(overlaps[:, 0])
         loss = self.hide * losses.presence(logits.logsumexp(-1))
         if self.false:
             loss = loss + self.false * _missing_false_people(found, targets)
@@ -57,13 +58,8 @@ class Route(NamedTuple):
         return loss
 
 
-def _still_counting(found: Candidates, targets: Targets, places: tuple[Tensor, Tensor]) -> Tensor:
+def still_counting(overlaps: Tensor) -> Tensor:
     """Near 0 for a box that overlaps its person enough to count, and falling as it stops to."""
-    boxes, people = found.boxes[places].float(), torch.cat(targets.boxes)[:, None]
-    low, high = boxes[..., :2].maximum(people[..., :2]), boxes[..., 2:].minimum(people[..., 2:])
-    shared = (high - low).clamp(min=0).prod(-1)
-    areas = sum((b[..., 2:] - b[..., :2]).prod(-1) for b in (boxes, people))
-    overlaps = shared / (areas - shared).clamp(min=1)
     return 6 * logsigmoid((overlaps - _COUNTS_AT) / _IOU_SOFTNESS / 3)
 
 
@@ -75,7 +71,7 @@ def _missing_false_people(found: Candidates, targets: Targets) -> Tensor:
         centres = (boxes[:, :2] + boxes[:, 2:]) / 2
         on_patch = ((centres > patches[..., :2] - 4) & (centres < patches[..., 2:] + 4)).all(-1)
         people = torch.cat([targets.boxes[image], targets.ignored[image]])
-        clear = (box_iou(people, boxes) < _CLEAR_OF_PEOPLE).all(0)
+        clear = (box_iou(people, boxes) < CLEAR_OF_PEOPLE).all(0)
         best.append(losses.soft_maximum(losses.among(logits, on_patch & clear), _FALSE_PER_PATCH))
     logits = torch.cat(best)
-    return softplus(_SURE - logits).sum() / max(1, len(logits))
+    return softplus(SURE - logits).sum() / max(1, len(logits))

@@ -10,6 +10,7 @@ from patchbench.benchmark.data.dataset import Box
 # A person's size is their box's diagonal, over the image's long side.
 SIZES = ("far", "middle", "near")
 SIZE_BOUNDS = (1 / 3, 1 / 2)
+_FAR_AWAY = (-1e6, -1e6, 1 - 1e6, 1 - 1e6)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,3 +87,11 @@ def shared_over(
     overlaps = np.zeros(shared.shape)
     np.divide(shared, whole, out=overlaps, where=whole > 0)
     return overlaps
+
+
+def padded_boxes(boxes: Sequence[np.ndarray]) -> np.ndarray:
+    """Each image's boxes as one float32 array, filled up with boxes that overlap nothing."""
+    padded = np.tile(np.array(_FAR_AWAY, np.float32), (len(boxes), max(1, *map(len, boxes)), 1))
+    for row, own in zip(padded, boxes, strict=True):
+        row[: len(own)] = own
+    return padded

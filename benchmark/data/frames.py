@@ -101,13 +101,21 @@ def draw_batch(groups: list[list[Sample]], size: int, rng: np.random.Generator) 
 
 def stack(frames: Sequence[Frame], device: torch.device, at_least: int = 1) -> Tensor:
     """A float batch, padded with grey on the right and below up to a multiple of 32."""
+    return to_floats(stack_bytes(frames, at_least), device)
+
+
+def stack_bytes(frames: Sequence[Frame], at_least: int = 1) -> Tensor:
     height, width = (
         _padded(max(at_least, *(frame.pixels.shape[axis] for frame in frames))) for axis in (1, 2)
     )
     batch = torch.full((len(frames), height, width, 3), GREY, dtype=torch.uint8).permute(0, 3, 1, 2)
     for image, frame in zip(batch, frames, strict=True):
         image[:, : frame.pixels.shape[1], : frame.pixels.shape[2]] = frame.pixels
-    return upload(batch, device).float().div_(255)
+    return batch
+
+
+def to_floats(images: Tensor, device: torch.device) -> Tensor:
+    return upload(images, device).float().div_(255)
 
 
 def to_bytes(images: Tensor) -> Tensor:

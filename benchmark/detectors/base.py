@@ -88,10 +88,12 @@ class Model(nn.Module):
 
 
 class Learner(Model, ABC):
-    """What the shared training loop can train. `recipe` says how it was last trained."""
+    """What the shared training loop can train. `recipe` says how it was last trained. It is given
+    each batch `replays` times running."""
 
     recipe: Mapping[str, Any] = MappingProxyType({})
-    stored_as: ClassVar[torch.dtype] = torch.float32
+    stored_as: torch.dtype = torch.float32
+    replays: int = 1
 
     @abstractmethod
     def loss(self, images: Tensor, truths: Sequence[Truth]) -> Tensor:

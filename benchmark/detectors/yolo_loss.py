@@ -5,13 +5,16 @@ Objectness is trained towards the IoU of the predicted box, as Darknet's `rescor
 """
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, one_hot
-from torchvision.ops import box_iou, generalized_box_iou_loss
+from torchvision.ops import box_iou, generalized_box_iou
 
+from patchbench.benchmark.data.boxes import padded_boxes
 from patchbench.benchmark.data.dataset import Truth
 from patchbench.benchmark.detectors.anchors import Grid
 from patchbench.benchmark.devices.compute import upload
@@ -24,30 +27,29 @@ _CLASS_WEIGHT = 0.5
 
 def yolo_loss(raw: Tensor, grid: Grid, truths: Sequence[Truth], classes: Sequence[str]) -> Tensor:
     boxes, logits = grid.decode(raw)
-    device, shape = boxes.device, boxes.shape[1:4]
-    boxes, logits = boxes.flatten(1, 3), logits.flatten(1, 3)
-    wanted = torch.zeros(logits.shape[:2], device=device)
-    weight = torch.ones_like(wanted)
-    total, positives = boxes.new_zeros(()), 0
-    for image, truth in enumerate(truths):
-        if not len(truth.boxes):
-            continue
-        true_boxes = upload(truth.boxes.astype(np.float32), device)
-        overlap = box_iou(boxes[image].detach(), true_boxes)
-        weight[image] = overlap.amax(1) < _NOT_BACKGROUND
+    device, shape = boxes.device, boxes.shape[:4]
+    everything = padded_boxes([truth.boxes for truth in truths])
+    overlap = box_iou(boxes.detach().flatten(1, 3), upload(everything, device))
+    weight = (overlap.amax(2) < _NOT_BACKGROUND).float().flatten()
 
-        learnable = np.isin(truth.labels, classes) & ~truth.ignore
-        slots, owners = _assign(truth.boxes, learnable, grid, shape)
-        labels = np.array([classes.index(name) for name in truth.labels[owners]], dtype=np.int64)
-        slot, owner, label = (upload(array, device) for array in (slots, owners, labels))
-        weight[image].index_fill_(0, slot, 1)
-        wanted[image, slot] = overlap[slot, owner]
-        box_loss = generalized_box_iou_loss(boxes[image, slot], true_boxes[owner], "sum")
-        class_loss = _class_loss(logits[image, slot, 1:], label, grid.exclusive)
-        total = total + _BOX_WEIGHT * box_loss + _CLASS_WEIGHT * class_loss
-        positives += len(slots)
-    objectness = binary_cross_entropy_with_logits(logits[..., 0], wanted, weight, reduction="sum")
-    return (total + objectness) / max(positives, len(truths))
+    truth = reduce(add, truths)
+    images = np.repeat(np.arange(len(truths)), [len(each.boxes) for each in truths])
+    learnable = np.isin(truth.labels, classes) & ~truth.ignore
+    slots, owners = _assign(truth.boxes, images, learnable, grid, shape)
+    labels = np.array([classes.index(name) for name in truth.labels[owners]], dtype=np.int64)
+    given = slots, truth.boxes[owners, None].astype(np.float32), labels
+    slot, true_boxes, label = (upload(array, device) for array in given)
+
+    answers, logits = boxes.flatten(0, 3)[slot, None], logits.flatten(0, 3)
+    wanted = torch.zeros_like(weight)
+    wanted[slot] = box_iou(answers.detach(), true_boxes).flatten()
+    weight.index_fill_(0, slot, 1)
+    total: Tensor = (
+        binary_cross_entropy_with_logits(logits[:, 0], wanted, weight, reduction="sum")
+        + _BOX_WEIGHT * (1 - generalized_box_iou(answers, true_boxes)).sum()
+        + _CLASS_WEIGHT * _class_loss(logits[slot, 1:], label, grid.exclusive)
+    )
+    return total / max(len(slots), len(truths))
 
 
 def _class_loss(logits: Tensor, labels: Tensor, exclusive: bool) -> Tensor:
@@ -65,14 +67,14 @@ def _shape_fit(boxes: np.ndarray, anchors: np.ndarray) -> np.ndarray:
 
 
 def _assign(
-    boxes: np.ndarray, learnable: np.ndarray, grid: Grid, shape: Sequence[int]
+    boxes: np.ndarray, images: np.ndarray, learnable: np.ndarray, grid: Grid, shape: Sequence[int]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The candidates that answer for an object, and the object that each answers for."""
     fit = _shape_fit(boxes, grid.anchors)
     matched = (fit > _SHAPE_MATCH) | (fit == _shape_fit(boxes, grid.rivals).max(1, keepdims=True))
     owners, anchor = np.nonzero(matched & learnable[:, None])
     column, row = ((boxes[owners, :2] + boxes[owners, 2:]) / (2 * grid.stride)).astype(int).T
-    slots = np.ravel_multi_index((row, column, anchor), tuple(shape), mode="clip")
+    slots = np.ravel_multi_index((images[owners], row, column, anchor), tuple(shape), mode="clip")
     # Where two objects want one candidate, the better fit has it.
     by_fit = np.argsort(-fit[owners, anchor], kind="stable")
     kept = by_fit[np.unique(slots[by_fit], return_index=True)[1]]

@@ -233,7 +233,7 @@ class Context:
         def make(folder: Path) -> None:
             samples = [*own.samples] * recipe.i0_repeats + [s for d in others for s in d.samples]
             model = copy.deepcopy(start)
-            data = training.TrainingSet(samples, load)
+            data = training.TrainingSet(samples, load, forkable=edit is None)
             seconds = training.train(model, data, recipe, self.seed, self.compute, folder)
             save_weights(model, folder / "weights.safetensors")
             write_atomically(folder / "cost.json", json.dumps({"seconds": seconds}).encode())

@@ -10,10 +10,10 @@ from torchvision.ops import box_iou
 
 from patchbench.benchmark.detectors.candidates import Candidates
 
-_COVERS = 0.4  # A little under the IoU at which a box counts, so that near misses are pressed too.
+COVERS = 0.4  # A little under the IoU at which a box counts, so that near misses are pressed too.
 _BEST = 8
 _ABSENT = -30.0
-_HIDDEN = -3.0  # The logit of a score of 5%. Below it, a person has little left to lose.
+HIDDEN = -3.0  # The logit of a score of 5%. Below it, a person has little left to lose.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def covering(found: Candidates, targets: Targets) -> tuple[Tensor, tuple[Tensor,
     those are among the candidates."""
     logits, images, places = [], [], []
     for image, scores in enumerate(found.score_logits(targets.index)):
-        covers = box_iou(targets.boxes[image], found.boxes[image].detach().float()) >= _COVERS
+        covers = box_iou(targets.boxes[image], found.boxes[image].detach().float()) >= COVERS
         best = among(scores, covers).topk(min(_BEST, len(scores)))
         logits.append(best.values)
         places.append(best.indices)
@@ -69,7 +69,7 @@ def covering(found: Candidates, targets: Targets) -> tuple[Tensor, tuple[Tensor,
 
 def presence(logits: Tensor) -> Tensor:
     """Falls as the logits do, until they are too low to matter."""
-    return softplus(logits - _HIDDEN).sum() / max(logits.numel(), 1)
+    return softplus(logits - HIDDEN).sum() / max(logits.numel(), 1)
 
 
 def per_person_loss(found: Candidates, targets: Targets) -> Tensor:

@@ -1,19 +1,23 @@
 """The one training loop."""
 
 import math
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
 
 from patchbench.benchmark.config.settings import Training
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.data.augment import random_colours, random_view
-from patchbench.benchmark.data.dataset import Sample
-from patchbench.benchmark.data.frames import Frame, stack
+from patchbench.benchmark.data.dataset import Sample, Truth
+from patchbench.benchmark.data.frames import Frame, stack_bytes, to_floats
 from patchbench.benchmark.detectors.base import Learner
 from patchbench.benchmark.detectors.randomness import seeded
 from patchbench.benchmark.devices.compute import Compute
@@ -21,14 +25,23 @@ from patchbench.benchmark.optim.checkpoint import Checkpoint
 
 _WARM_UP = 0.03
 _MAX_GRADIENT_NORM = 10.0
+_MOST_WORKERS, _STEPS_PER_WORKER = 4, 100
 
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """`load` may alter the frame that it returns, to paste patches for example."""
+    """`load` may alter the frame that it returns, to paste patches for example. If it is
+    `forkable`, it needs no GPU and keeps no state, so other processes may run it."""
 
     samples: Sequence[Sample]
     load: Callable[[Sample, np.random.Generator], Frame]
+    forkable: bool = False
+
+
+class _Batch(NamedTuple):
+    pixels: Tensor
+    truths: list[Truth]
+    rng: np.random.Generator
 
 
 def train(
@@ -54,17 +67,23 @@ def train(
     def order(epoch: int) -> np.ndarray:
         return stream("epoch", seed, epoch).permutation(len(data.samples))
 
-    checkpoint = Checkpoint(folder, model.state_dict(), optimiser)
-    for step in checkpoint.steps(len(sizes), "Training"):
-        rng = stream("training", seed, step)
-        frames = []
-        for seen in range(step * recipe.batch, (step + 1) * recipe.batch):
+    def draw(step: int) -> _Batch:
+        number, frames = step // model.replays, []
+        rng = stream("training", seed, number)
+        for seen in range(number * recipe.batch, (number + 1) * recipe.batch):
             epoch, place = divmod(seen, len(data.samples))
             frame = data.load(data.samples[order(epoch)[place]], rng)
             frames.append(random_view(frame, sizes[step], rng))
-        images = random_colours(stack(frames, compute.device), rng)
-        with seeded("training", seed, step), compute.autocast():
-            loss = model.loss(images, [frame.truth for frame in frames])
+        return _Batch(stack_bytes(frames), [frame.truth for frame in frames], rng)
+
+    checkpoint, batches = Checkpoint(folder, model.state_dict(), optimiser), None
+    ahead = data.forkable and compute.device.type == "cuda"
+    for step in checkpoint.steps(len(sizes), "Training"):
+        batches = batches or _drawn(draw, range(step, len(sizes)), ahead)
+        pixels, truths, rng = next(batches)
+        images = random_colours(to_floats(pixels, compute.device), rng)
+        with seeded("training", seed, step // model.replays), compute.autocast():
+            loss = model.loss(images, truths)
         optimiser.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(learning, _MAX_GRADIENT_NORM)
@@ -74,6 +93,21 @@ def train(
         optimiser.step()
     model.eval()
     return checkpoint.seconds
+
+
+def _drawn(draw: Callable[[int], _Batch], steps: range, ahead: bool) -> Iterator[_Batch]:
+    """One core cannot keep a GPU fed, so spare ones work `ahead`. The batches are the same."""
+    workers = min(_MOST_WORKERS, torch.get_num_threads() - 1, len(steps) // _STEPS_PER_WORKER)
+    if not (ahead and workers and sys.platform == "linux"):
+        return map(draw, steps)
+    loader: DataLoader[int] = DataLoader(
+        steps,  # type: ignore[arg-type]
+        batch_size=None,
+        collate_fn=draw,  # type: ignore[arg-type]
+        num_workers=workers,
+        multiprocessing_context="fork",
+    )
+    return (batch for batch in loader)
 
 
 def cosine_rate(peak: float, progress: float) -> float:
