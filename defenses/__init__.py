@@ -72,6 +72,52 @@ DEFENSES = Registry(
                 "3 lines on each axis by default, and not 30, with a lower score to pass.",
             ),
         ),
+        "nutnet": Entry(
+            "patchbench.defenses.nutnet:NutNet",
+            "NutNet: grey out what a tiny autoencoder cannot rebuild.",
+            paper=Paper(
+                "Lin et al., 2024",
+                "https://github.com/Nickory/NutNet",
+                "retrained on our data, with a falling learning rate.",
+            ),
+        ),
+        "jedi": Entry(
+            "patchbench.defenses.jedi:Jedi",
+            "Jedi: paint over regions of high entropy. Option: smallest=0.005.",
+            paper=Paper(
+                "Tarchoun et al., 2023",
+                "https://github.com/ihsenLab/jedi-CVPR2023",
+                "no autoencoder refines the mask, and holes are filled by diffusion.",
+            ),
+        ),
+        "napguard": Entry(
+            "patchbench.defenses.napguard:NAPGuard",
+            "NAPGuard: detect patches, and grey out their boxes.",
+            paper=Paper(
+                "Wu et al., 2024",
+                "https://github.com/wsynuiag/NAPGaurd",
+                "a small network in place of YOLOv5s, with photographs as its natural patches.",
+            ),
+        ),
+        "zmask": Entry(
+            "patchbench.defenses.zmask:ZMask",
+            "Z-Mask: black out what over-activates the detector's layers.",
+            paper=Paper(
+                "Rossolini et al., 2023",
+                "https://github.com/giuliorossolini/zmask_demo",
+                "each layer is pooled on its own grid, and the detector always runs twice.",
+            ),
+        ),
+        "pbcat": Entry(
+            "patchbench.defenses.pbcat:PBCAT",
+            "PBCAT: adversarial training on patches and noise. Trained on demand, so not in `all`.",
+            in_all=False,
+            paper=Paper(
+                "Li et al., 2025",
+                "https://github.com/LixiaoTHU/oddefense-PatchAT",
+                "a short training of a backbone that is not robust, at one rate for all layers.",
+            ),
+        ),
         "advtrain": Entry(
             "patchbench.defenses.adversarial_training:AdversarialTraining",
             "Any number of rounds of adversarial training. Option: rounds. Not in `all`.",

@@ -10,7 +10,7 @@ from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from patchbench.benchmark.config.settings import Fraction
 from patchbench.benchmark.detectors.base import Detector
-from patchbench.benchmark.detectors.preprocessed import Preprocessed, straight_through
+from patchbench.benchmark.detectors.preprocessed import straight_through, with_surrogate
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Defense
 
@@ -31,9 +31,7 @@ class LGS(Defense):
 
     def build(self, detector: Detector, context: Context) -> Detector:
         settings = self._window, self._stride, self._threshold, self._strength
-        defended = Preprocessed(detector, self.smooth, f"lgs{settings}")
-        defended.has_surrogate = True
-        return defended
+        return with_surrogate(detector, self.smooth, f"lgs{settings}")
 
     def smooth(self, images: Tensor) -> Tensor:
         grey = pad(rgb_to_grayscale(images), (0, 1, 0, 1), "replicate")

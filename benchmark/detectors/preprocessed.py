@@ -115,6 +115,13 @@ class Preprocessed(Differentiable):
         return self._transformed(images.cpu())
 
 
+def with_surrogate(inner: Detector, transform: Transform, name: str) -> Preprocessed:
+    """For a built-in whose own gradient stands in for one that does not exist."""
+    defended = Preprocessed(inner, transform, name)
+    defended.has_surrogate = True
+    return defended
+
+
 def straight_through(forward: Tensor, backward: Tensor) -> Tensor:
     """The values of `forward`, with the gradient of `backward`."""
     return forward.detach() + (backward - backward.detach())

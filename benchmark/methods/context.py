@@ -196,14 +196,18 @@ class Context:
         random, and each wears one of `patches`. On a cut budget, as in `check` or with
         `--train-steps`, it takes no more steps than the suite's own defenses do.
         """
-        if self.suite.reduced:
-            steps = min(steps, self.suite.defense_training.steps)
         with as_user_error("train_network"):
-            recipe = Training(stages=(Stage(size=size, steps=steps),), batch=batch, rate=rate)
+            recipe = self.network_recipe(steps, batch, rate, size)
         start = Supervised(network, loss, _accepted(patches), self.suite.threat)
         on_i0 = replace(self, training_data=lambda: [self.i0.parts()[0]])
         trained = on_i0.train(start, recipe).network
         return cast(Network, trained.requires_grad_(False).to(self.compute.device))
+
+    def network_recipe(self, steps: int, batch: int, rate: float, size: int) -> Training:
+        """A recipe for `train`. On a cut budget, it has no more steps than the suite's defenses."""
+        if self.suite.reduced:
+            steps = min(steps, self.suite.defense_training.steps)
+        return Training(stages=(Stage(size=size, steps=steps),), batch=batch, rate=rate)
 
     def train(self, start: T, recipe: Training, edit: FrameEdit | None = None) -> T:
         """A copy of a `Trainable` detector, trained further on `training_data()` by a recipe such

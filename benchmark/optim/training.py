@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import copy
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -18,8 +19,9 @@ from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.data.augment import random_colours, random_view
 from patchbench.benchmark.data.dataset import Sample, Truth
 from patchbench.benchmark.data.frames import Frame, stack_bytes, to_floats
-from patchbench.benchmark.detectors.base import Learner
+from patchbench.benchmark.detectors.base import Learner, Trainable
 from patchbench.benchmark.detectors.randomness import seeded
+from patchbench.benchmark.detectors.seen import seen_by, set_seen
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.optim.checkpoint import Checkpoint
 
@@ -36,6 +38,25 @@ class TrainingSet:
     samples: Sequence[Sample]
     load: Callable[[Sample, np.random.Generator], Frame]
     forkable: bool = False
+
+
+class Coach(Learner):
+    """Trains a detector on images that it alters first. Its own buffers are saved with the
+    detector's weights, so an attacker's state resumes too."""
+
+    half_precision = True
+
+    def __init__(self, detector: Trainable) -> None:
+        super().__init__()
+        self.detector, self.classes, self.stored_as = detector, detector.classes, detector.stored_as
+
+    def trained(self) -> Trainable:
+        detector = copy.deepcopy(self.detector).eval()
+        detector.recipe = dict(self.recipe)
+        set_seen(detector, seen_by(self))
+        if not self.recipe:  # A dry run's stand-in, which has the weights that it began with.
+            detector.identity = self.identity
+        return detector
 
 
 class _Batch(NamedTuple):

@@ -3,7 +3,6 @@
 After each round of training, the real adaptive attack is run, and its patches join the next.
 """
 
-import copy
 import math
 from dataclasses import replace
 from typing import Annotated
@@ -15,8 +14,7 @@ from patchbench.attacks.adaptive.bank import read_bank
 from patchbench.benchmark import SHIPPED
 from patchbench.benchmark.config.settings import Stage, Training
 from patchbench.benchmark.data.frames import STRIDE
-from patchbench.benchmark.detectors.base import Detector, Trainable, trainable
-from patchbench.benchmark.detectors.seen import seen_by, set_seen
+from patchbench.benchmark.detectors.base import Detector, trainable
 from patchbench.benchmark.detectors.weights import load_yolov2, read_card
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Retraining
@@ -61,7 +59,7 @@ class Hardened(Retraining):
                 _feed_back(learner, seeded)
             learner = seeded.train(learner, self._recipe(context, number))
             rounds.append(learner.recipe)
-        trained = _detector_of(learner)
+        trained = learner.trained() if isinstance(learner, Sparring) else learner
         seconds = sum(each.get("seconds", 0) for each in rounds)
         trained.recipe = {**rounds[0], **origin, "later": rounds[1:], "seconds": seconds}
         return trained
@@ -85,16 +83,6 @@ class Hardened(Retraining):
 
 
 def _feed_back(sparring: Sparring, context: Context) -> None:
-    detector, context = _detector_of(sparring), replace(context, i0=context.training_data()[0])
+    detector, context = sparring.trained(), replace(context, i0=context.training_data()[0])
     finalists = Race(detector, detector, context).finalists(read_bank())
     sparring.pool.feed([[run.patch for run in runs] for runs in finalists])
-
-
-def _detector_of(learner: Sparring | Trainable) -> Trainable:
-    if isinstance(learner, Trainable):
-        return learner
-    detector = copy.deepcopy(learner.detector).eval()
-    set_seen(detector, seen_by(learner))
-    if not learner.recipe:  # A dry run's stand-in, which must differ from round to round.
-        detector.identity = learner.identity
-    return detector

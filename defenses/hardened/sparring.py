@@ -13,10 +13,11 @@ from patchbench.benchmark.config.settings import Threat
 from patchbench.benchmark.core.hashing import digest
 from patchbench.benchmark.data.boxes import padded_boxes
 from patchbench.benchmark.data.dataset import Annotation, Truth
-from patchbench.benchmark.detectors.base import Learner, Trainable
+from patchbench.benchmark.detectors.base import Trainable
 from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.devices.compute import upload
 from patchbench.benchmark.optim.losses import COVERS, HIDDEN, among, soft_maximum
+from patchbench.benchmark.optim.training import Coach
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 from patchbench.defenses.hardened.overlay import Overlay
 from patchbench.defenses.hardened.places import Places, draw_places
@@ -27,18 +28,16 @@ _SMOOTH, _GREY = 0.25, 0.1  # The shares of the patches that are shown so.
 _WEIGHTS = np.array([(route.hide, route.move, route.false) for route in ROUTES])
 
 
-class Sparring(Learner):
+class Sparring(Coach):
     """Each batch wears patches from the pool, which take `attack_steps` against the detector
     before it learns from them. Those steps also move every other pixel, by at most `noise`."""
 
     family = "Sparring"
-    half_precision = True
 
     def __init__(
         self, detector: Trainable, threat: Threat, attack_steps: int, noise: float, seed: int
     ) -> None:
-        super().__init__()
-        self.detector, self.classes, self.stored_as = detector, detector.classes, detector.stored_as
+        super().__init__(detector)
         self.pool = Pool(seed)
         self._threat, self._attack_steps, self._noise = threat, attack_steps, noise
         self.identity = digest(threat.target, threat.scale, threat.lift, attack_steps, noise)

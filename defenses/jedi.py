@@ -1,0 +1,104 @@
+"""Jedi (Tarchoun, Ben Khalifa, Mahjoub, Abu-Ghazaleh and Alouani, 2023): paint over regions whose
+grey levels have a high entropy."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d, interpolate, softplus
+from torchvision.transforms.v2.functional import rgb_to_grayscale
+
+from patchbench.benchmark.config.settings import Fraction
+from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.preprocessed import straight_through, with_surrogate
+from patchbench.benchmark.methods.context import Context
+from patchbench.benchmark.methods.contracts import Defense
+
+
+class _Scale(NamedTuple):
+    """A window's relative size, and the authors' entropies of patches and of clean images."""
+
+    size: float
+    patch_mean: float
+    patch_deviation: float
+    clean_mean: float
+    clean_deviation: float
+
+    def threshold(self, mean: Tensor) -> Tensor:
+        apart = 2 * (self.patch_mean - self.clean_mean) / self.patch_mean
+        busy = (mean - self.clean_mean) / self.clean_deviation
+        return self.patch_mean + self.patch_deviation * (1.5 - apart + busy)
+
+
+_SCALES = (
+    _Scale(1, 5.32, 0.32, 2.75, 1.16),
+    _Scale(1.5, 6.06, 0.34, 3.19, 1.13),
+    _Scale(2, 6.47, 0.35, 3.47, 1.07),
+)
+_SOFT_LEVELS = 32  # With all 256, the entropy's gradient would point only to the next level.
+_SOFTNESS = 0.15  # In bits.
+
+
+class Jedi(Defense):
+    def __init__(self, smallest: Fraction = 0.005) -> None:
+        self._smallest = smallest
+
+    def build(self, detector: Detector, context: Context) -> Detector:
+        return with_surrogate(detector, self.repaint, f"jedi({self._smallest})")
+
+    def repaint(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        mask, evasion = self.mask(images)
+        return straight_through(inpainted(images.detach(), mask), images), evasion
+
+    def mask(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """What is painted over, and how far the windows' entropies pass their thresholds."""
+        grey, excesses = rgb_to_grayscale(images), []
+        smallest = max(8, 2 * math.ceil(max(images.shape[2:]) / 200))
+        for scale in _SCALES:
+            entropy = entropies(grey, round(scale.size * smallest))
+            excesses.append(entropy - scale.threshold(entropy.detach().mean((2, 3), keepdim=True)))
+        maps = [interpolate(e.detach(), images.shape[2:], mode="bilinear") for e in excesses]
+        marks = (torch.stack(maps).amax(0)[:, 0] > 0).numpy(force=True)
+        blobs = torch.from_numpy(np.stack([self._large_blobs(mark) for mark in marks]))
+        evasion = torch.stack([softplus(excess / _SOFTNESS).mean() for excess in excesses])
+        return blobs[:, None].to(images), evasion
+
+    def _large_blobs(self, marks: np.ndarray) -> np.ndarray:
+        blobs, _ = ndimage.label(marks, np.ones((3, 3)))
+        large: np.ndarray = np.bincount(blobs.ravel()) >= self._smallest * marks.size
+        return marks & large[blobs]
+
+
+def entropies(grey: Tensor, window: int) -> Tensor:
+    """In bits, for windows at half their side apart. The gradient is a coarser histogram's."""
+    stride = window // 2
+    values = grey.unfold(2, window, stride).unfold(3, window, stride).flatten(4)
+    share = torch.full_like(values, 1 / window**2)
+
+    def histogram(levels: Tensor, shares: Tensor, bins: int) -> Tensor:
+        return values.new_zeros(*values.shape[:4], bins).scatter_add(4, levels.long(), shares)
+
+    levels = (255 * values.detach()).round().long()
+    exact = -histogram(levels, share, 256).gather(4, levels).log2().mean(4)
+    if not values.requires_grad:
+        return exact
+    low = (_SOFT_LEVELS * values.detach()).floor()
+    upper = share * (_SOFT_LEVELS * values - low)
+    bins = _SOFT_LEVELS + 2
+    soft = histogram(low, share - upper, bins) + histogram(low + 1, upper, bins)
+    return straight_through(exact, -(soft * (soft.clamp(min=0) + 1e-3).log2()).sum(4))
+
+
+def inpainted(images: Tensor, mask: Tensor) -> Tensor:
+    """Each hole is filled from the image at half size, whose own holes are filled likewise."""
+    if max(images.shape[2:]) == 1:
+        return images
+    halve = partial(adaptive_avg_pool2d, output_size=[math.ceil(n / 2) for n in images.shape[2:]])
+    known = halve(1 - mask)
+    halved = halve(images * (1 - mask)) / known.clamp(min=1e-6)
+    filled = interpolate(inpainted(halved, (known == 0).float()), images.shape[2:], mode="bilinear")
+    return torch.lerp(images, filled, mask)
