@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy import ndimage
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, interpolate, softplus
+from torch.nn.functional import adaptive_avg_pool2d, interpolate, pad, softplus
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from patchbench.benchmark.config.settings import Fraction
@@ -61,7 +61,7 @@ class Jedi(Defense):
         for scale in _SCALES:
             entropy = entropies(grey, round(scale.size * smallest))
             excesses.append(entropy - scale.threshold(entropy.detach().mean((2, 3), keepdim=True)))
-        maps = [interpolate(e.detach(), images.shape[2:], mode="bilinear") for e in excesses]
+        maps = [interpolate(e.detach(), images.shape[2:]) for e in excesses]
         marks = (torch.stack(maps).amax(0)[:, 0] > 0).numpy(force=True)
         blobs = torch.from_numpy(np.stack([self._large_blobs(mark) for mark in marks]))
         evasion = torch.stack([softplus(excess / _SOFTNESS).mean() for excess in excesses])
@@ -75,9 +75,10 @@ class Jedi(Defense):
 
 def entropies(grey: Tensor, window: int) -> Tensor:
     """In bits, for windows at half their side apart. The gradient is a coarser histogram's."""
-    stride = window // 2
-    values = grey.unfold(2, window, stride).unfold(3, window, stride).flatten(4)
-    share = torch.full_like(values, 1 / window**2)
+    side, stride = window + 1, window // 2  # The authors' windows include both their ends.
+    padded = pad(grey, [stride // 2, stride - stride // 2 + 1] * 2, "reflect")
+    values = padded.unfold(2, side, stride).unfold(3, side, stride).flatten(4)
+    share = torch.full_like(values, 1 / side**2)
 
     def histogram(levels: Tensor, shares: Tensor, bins: int) -> Tensor:
         return values.new_zeros(*values.shape[:4], bins).scatter_add(4, levels.long(), shares)

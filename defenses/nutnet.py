@@ -110,7 +110,7 @@ def _with_noise(blocks: Tensor) -> Tensor:
 
 def _best_of_seeds(context: Context) -> Autoencoder:
     """Seeds differ widely, so each is tried on the held-out images."""
-    recipe = context.network_recipe(steps=3000, batch=4, rate=5e-3, size=256)
+    recipe = context.network_recipe(steps=8000, batch=2, rate=0.01, size=256)
     recipe = recipe.model_copy(update={"weight_decay": 1e-5})
     held_out = replace(
         context, i0=context.i0.parts()[1] if context.i0.parts()[1].samples else context.i0
