@@ -69,8 +69,9 @@ class Jedi(Defense):
 
     def _large_blobs(self, marks: np.ndarray) -> np.ndarray:
         blobs, _ = ndimage.label(marks, np.ones((3, 3)))
-        large: np.ndarray = np.bincount(blobs.ravel()) >= self._smallest * marks.size
-        return marks & large[blobs]
+        areas = np.bincount(blobs.ravel())[blobs]
+        large: np.ndarray = marks & (areas >= self._smallest * marks.size)
+        return large
 
 
 def entropies(grey: Tensor, window: int) -> Tensor:
@@ -98,7 +99,8 @@ def inpainted(images: Tensor, mask: Tensor) -> Tensor:
     """Each hole is filled from the image at half size, whose own holes are filled likewise."""
     if max(images.shape[2:]) == 1:
         return images
-    halve = partial(adaptive_avg_pool2d, output_size=[math.ceil(n / 2) for n in images.shape[2:]])
+    height, width = (math.ceil(length / 2) for length in images.shape[2:])
+    halve = partial(adaptive_avg_pool2d, output_size=(height, width))
     known = halve(1 - mask)
     halved = halve(images * (1 - mask)) / known.clamp(min=1e-6)
     filled = interpolate(inpainted(halved, (known == 0).float()), images.shape[2:], mode="bilinear")

@@ -79,7 +79,7 @@ class Hardened(Retraining):
             "batch": 2 * usual.batch,
             "rate": self._pace * rate * usual.rate,
         }
-        return Training(**(usual.model_dump() | changes | {"freeze_early": False}))
+        return Training.model_validate(usual.model_dump() | changes | {"freeze_early": False})
 
 
 def _feed_back(sparring: Sparring, context: Context) -> None:

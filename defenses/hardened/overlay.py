@@ -54,7 +54,7 @@ class Overlay:
         tall = pictures.transpose(0, 1).flatten(1, 2)[None]
         colours = grid_sample(tall, self._points, padding_mode="border", align_corners=False)
         pixels = images.permute(0, 2, 3, 1)
-        laid = (pixels.reshape(-1, 3) * self._bare).index_add_(
+        laid: Tensor = (pixels.reshape(-1, 3) * self._bare).index_add_(
             0, self._pixels, colours[0, :, 0].T * self._share
         )
         return laid.view(pixels.shape).permute(0, 3, 1, 2)

@@ -58,7 +58,7 @@ def draw_places(
 
     lone = max(1, round(_LONE_AN_IMAGE * patched.sum()))
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2 + offsets, rng.beta(2, 2, (lone, 2)) * extent
-    sides = scales * diagonals(boxes), np.exp(rng.uniform(*np.log(_LONE_SIDES), lone))
+    sides = scales * diagonals(boxes), log_uniform(*_LONE_SIDES, lone, rng)
     count = worn + lone
 
     def sometimes(low: float, high: float, usual: np.ndarray | float) -> np.ndarray:
@@ -75,3 +75,7 @@ def draw_places(
         wearer=np.concatenate([boxes, np.tile([0, 0, 1, 1], (lone, 1))]),
         on_target=np.concatenate([is_target[wears], np.zeros(lone, bool)]),
     )
+
+
+def log_uniform(low: float, high: float, count: int, rng: np.random.Generator) -> np.ndarray:
+    return np.exp(rng.uniform(np.log(low), np.log(high), count))

@@ -20,7 +20,7 @@ from patchbench.benchmark.optim.losses import COVERS, HIDDEN, among, soft_maximu
 from patchbench.benchmark.optim.training import Coach
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 from patchbench.defenses.hardened.overlay import Overlay
-from patchbench.defenses.hardened.places import Places, draw_places
+from patchbench.defenses.hardened.places import Places, draw_places, log_uniform
 from patchbench.defenses.hardened.pool import ROUTES, SIDE, Pool
 
 _STEP_SIZES = 0.02, 0.25
@@ -71,7 +71,7 @@ class Sparring(Coach):
         # A lone patch has nobody to hide, whatever its route.
         weights = np.where(places.on_target[:, None], _WEIGHTS[drawn.routes], (0, 0, 1))
         objective = self._objective(places, truths, weights, device)
-        step = _each(np.exp(rng.uniform(*np.log(_STEP_SIZES), count)), device)
+        step = _each(log_uniform(*_STEP_SIZES, count, rng), device)
         bound = _each(self._noise * rng.uniform(-0.25, 1.25, len(images)).clip(0, 1), device)
         pictures, noise = drawn.pictures, torch.zeros_like(images)
         for _ in range(self._attack_steps):
@@ -105,8 +105,8 @@ class Sparring(Coach):
             clear = box_iou(everyone, found.boxes.detach()).amax(1) < CLEAR_OF_PEOPLE
             offsets = (boxes[..., :2] + boxes[..., 2:]).detach() / 2 - centre
             others = among(logits, clear[image] & (offsets.abs() < 0.75 * sides + 4).all(-1))
-            hiding = hide * softplus(soft_maximum(own) - HIDDEN)
-            return (hiding + false * softplus(SURE - soft_maximum(others, 3))).sum()
+            hiding: Tensor = hide * softplus(soft_maximum(own) - HIDDEN)
+            return hiding.add(false * softplus(SURE - soft_maximum(others, 3))).sum()
 
         return objective
 
