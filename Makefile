@@ -34,10 +34,10 @@ publish: publish-paper publish-inria publish-seeds publish-pennfudan publish-swe
 	$(MAKE) boards
 
 publish-paper: $(READY)
-	$(CLI) reproduce --suite inria --no-photos --out leaderboard/reproduction
+	$(CLI) reproduce --suite inria --no-photos --keep --out leaderboard/reproduction
 	for seed in 3 4; do \
 		$(CLI) run --suite inria --protocol 1 --defense none --attack whitebox \
-			--attack-seed $$seed --out leaderboard/reproduction || exit; \
+			--attack-seed $$seed --keep --out leaderboard/reproduction || exit; \
 	done
 
 publish-inria: DEFENSES := all,control

@@ -24,9 +24,10 @@ defense_training = { batch = 2, stages = [{ size = 64, steps = 1 }] }
 
 @pytest.fixture(scope="module")
 def published():
-    (folder,) = (ROOT / "leaderboard" / "results").glob("inria-*/reproduction-seed0")
+    (folder,) = (ROOT / "leaderboard" / "reproduction").glob("inria-*/reproduction-seed0")
     measurements = Measurements.model_validate_json((folder / FILE).read_bytes())
-    return folder, read_records([folder.parent]), measurements
+    records = [record for record in read_records([folder.parent]) if record.seed < 3]
+    return folder, records, measurements
 
 
 def test_the_published_report_is_what_its_records_give(published):
@@ -51,6 +52,7 @@ def test_a_verdict_rests_on_the_mean_of_the_seeds_and_says_if_one_disagrees(publ
     seeds = [
         r.model_copy(update={"seed": seed, "ap": ap})
         for r in cell
+        if r.seed == 0
         for seed, ap in enumerate((30, 33, 60))
     ]
     changed = [r for r in records if r not in cell] + seeds
