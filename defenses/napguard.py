@@ -121,7 +121,7 @@ def _natural_patches(context: Context) -> list[Tensor]:
     """Squares of the training photographs."""
     rng, samples = stream("natural patches", context.seed), context.training_data()[-1].samples
     patches = []
-    for index in rng.integers(len(samples), size=_NATURAL_PATCHES):
+    for index in rng.integers(len(samples), size=_NATURAL_PATCHES).tolist():
         pixels = context.frames.load(samples[index], 4 * _NATURAL_SIDE).pixels
         side = int(min(pixels.shape[1:]) * rng.uniform(0.5, 1))
         top, left = (rng.integers(length - side + 1) for length in pixels.shape[1:])

@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from threading import Lock
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-T = TypeVar("T")
 
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _showing = Lock()
@@ -18,7 +15,7 @@ def notice(message: str) -> None:
     _console.print(message, soft_wrap=True)
 
 
-def track(
+def track[T](
     items: Iterable[T],
     label: str,
     total: int | None,

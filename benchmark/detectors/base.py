@@ -88,12 +88,11 @@ class Model(nn.Module):
 
 
 class Learner(Model, ABC):
-    """What the shared training loop can train. `recipe` says how it was last trained. It is given
-    each batch `replays` times running."""
+    """What the shared training loop can train. `recipe` says how it was last trained."""
 
     recipe: Mapping[str, Any] = MappingProxyType({})
     stored_as: torch.dtype = torch.float32
-    replays: int = 1
+    replays: int = 1  # How many times running it is given each batch.
 
     @abstractmethod
     def loss(self, images: Tensor, truths: Sequence[Truth]) -> Tensor:

@@ -8,16 +8,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from functools import partial, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from patchbench.benchmark.core.provenance import home_of
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _DONE = "made_portable"
 # These take tensors on several devices by design.
@@ -29,7 +26,7 @@ _ASSIGNING = {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__i
 _KEEPING_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
 
-def portable(code: Callable[P, R]) -> Callable[P, R]:
+def portable[**P, R](code: Callable[P, R]) -> Callable[P, R]:
     """`code`, made to run on a GPU. Its result is put on the device of its tensor arguments.
 
     Our own code needs no help, and is returned as it is.

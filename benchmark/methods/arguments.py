@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from functools import wraps
 from numbers import Integral
-from typing import ParamSpec, TypeVar
 
 from torch import Tensor
 
@@ -30,11 +29,9 @@ _ALSO_CALLED = {
 }
 
 
-Given = ParamSpec("Given")
-Result = TypeVar("Result")
-
-
-def explaining_keywords(fit_patch: Callable[Given, Result]) -> Callable[Given, Result]:
+def explaining_keywords[**Given, Result](
+    fit_patch: Callable[Given, Result],
+) -> Callable[Given, Result]:
     @wraps(fit_patch)
     def call(*arguments: Given.args, **keywords: Given.kwargs) -> Result:
         for given in keywords:

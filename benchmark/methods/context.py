@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 from pydantic_core import to_jsonable_python
@@ -41,9 +41,6 @@ from patchbench.benchmark.threat.patches import (
     save_patch,
 )
 from patchbench.benchmark.threat.printability import threat_key
-
-T = TypeVar("T", bound=Learner)
-Network = TypeVar("Network", bound=nn.Module)
 
 
 class FrameEdit(Protocol):
@@ -179,7 +176,7 @@ class Context:
             clean, truths = stack(frames, self.compute.device), [f.truth for f in frames]
             yield with_patches(clean, truths, [patches], self.suite.threat, rng)
 
-    def train_network(
+    def train_network[Network: nn.Module](
         self,
         network: Network,
         loss: NetworkLoss,
@@ -209,7 +206,7 @@ class Context:
             steps = min(steps, self.suite.defense_training.steps)
         return Training(stages=(Stage(size=size, steps=steps),), batch=batch, rate=rate)
 
-    def train(self, start: T, recipe: Training, edit: FrameEdit | None = None) -> T:
+    def train[T: Learner](self, start: T, recipe: Training, edit: FrameEdit | None = None) -> T:
         """A copy of a `Trainable` detector, trained further on `training_data()` by a recipe such
         as `suite.defense_training`. It is stored, and resumes. `edit(frame, rng)` alters I0's
         images, and its `key` says how. For any other network, see `train_network`."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,8 +31,6 @@ from patchbench.benchmark.threat.printability import threat_key
 
 BATCH = 4
 _DECODED_TOGETHER = 8
-
-T = TypeVar("T")
 
 
 class _Stored(BaseModel):
@@ -183,5 +181,5 @@ def _batches(
             yield from zip(_chunks(samples, size), _chunks(frames, size), strict=True)
 
 
-def _chunks(items: list[T], size: int) -> list[list[T]]:
+def _chunks[T](items: list[T], size: int) -> list[list[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]

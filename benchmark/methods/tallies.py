@@ -69,7 +69,7 @@ def by_strength(patches: Sequence[Tensor], detector: Detector, context: Context)
     """By the AP that each leaves on a part of I0 when everyone wears it, lowest first."""
     tallies = tallied(patches, detector, context.i0.pick(_IMAGES, "selection"), context, False)
     aps = [joint_ap(each, context.suite.scoring) for each in tallies]
-    return [patches[index] for index in np.argsort(aps, kind="stable")]
+    return [patches[index] for index in np.argsort(aps, kind="stable").tolist()]
 
 
 def tallied(

@@ -21,7 +21,7 @@ _INTERNAL = {
     "Defense": {"needs", "version"},
     "Attack": {"needs"},
     "Detector": {"members", "inconsistency", "family", "depends_on", "frozen", "speed_up"},
-    "Trainable": {"stored_as"},
+    "Trainable": {"stored_as", "replays"},
     "Differentiable": {"split"},
     "Patches": {"accepted"},
     "Preprocessed": {"split", "members"},

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import numpy as np
 from pydantic import (
@@ -26,7 +26,6 @@ from patchbench.benchmark.data.files import ImageFile
 from patchbench.benchmark.data.formats import foreign, layout
 from patchbench.benchmark.data.formats.numbering import class_numbers
 
-T = TypeVar("T")
 _Id = int | str
 _Bbox = tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
 
@@ -108,7 +107,7 @@ def read_coco(path: Path) -> Dataset:
     return Dataset(str(path), "coco", samples, problems, categories)
 
 
-def _parsed(path: Path, shape: TypeAdapter[T], kind: str, formats: str) -> T:
+def _parsed[T](path: Path, shape: TypeAdapter[T], kind: str, formats: str) -> T:
     """A fault inside an entry is named. One outside them means a file of another kind."""
     if path.is_dir():
         raise foreign.unreadable(path, "it is a folder", formats)
@@ -183,7 +182,7 @@ def _label(category: _Id, categories: Mapping[str, str], place: str) -> str:
     )
 
 
-def _look_up(table: Mapping[str, T], key: _Id, place: str, field: str) -> T:
+def _look_up[T](table: Mapping[str, T], key: _Id, place: str, field: str) -> T:
     if str(key) not in table:
         example = f" Its first is {next(iter(table))!r}." if table else ""
         raise UserError(f"{place}: the dataset has no {field} {key!r}.{example}")
