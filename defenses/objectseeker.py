@@ -50,7 +50,7 @@ class _Seeker(Differentiable):
         """One view of each image, at random. A maximum over views would have no gradient."""
         masks = self._masks(images)
         chosen = masks[torch.randint(len(masks), (len(images),))]
-        chosen[torch.rand(len(images)) < _PLAIN_SHARE] = True
+        chosen[(torch.rand(len(images)) < _PLAIN_SHARE).to(images.device)] = True
         return differentiable(self.inner).candidates(images * chosen)
 
     def detect(self, images: Tensor, scoring: Scoring) -> list[Detections]:

@@ -194,4 +194,5 @@ def _envelope(scores: np.ndarray, hits: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _at_recalls(recall: np.ndarray, precision: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    return np.append(precision, 0).take(np.searchsorted(recall, levels))
+    reached: np.ndarray = np.append(precision, 0).take(np.searchsorted(recall, levels))
+    return reached

@@ -161,7 +161,8 @@ def _cost(found: Findings) -> list[str]:
         "## Cost",
         "Minutes to get each model from M0, as measured when its parts were built. A serial step "
         "must wait for the one before; one model's patch runs count as one. Latency is the median "
-        "for one image in float32, with NMS.",
+        "for one image in float32, with NMS. The control and the latencies are from the machine "
+        "that made this report, which need not be the one that built the shipped models.",
         table(
             [
                 "Model",
