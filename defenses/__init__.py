@@ -83,11 +83,11 @@ DEFENSES = Registry(
         ),
         "jedi": Entry(
             "patchbench.defenses.jedi:Jedi",
-            "Jedi: paint over regions of high entropy. Option: smallest=0.005.",
+            "Jedi: paint over regions of high entropy. Options: smallest, calibrate.",
             paper=Paper(
                 "Tarchoun et al., 2023",
                 "https://github.com/ihsenLab/jedi-CVPR2023",
-                "no autoencoder refines the mask, and holes are filled by diffusion.",
+                "its clean entropies are measured on I0, and no autoencoder refines the mask.",
             ),
         ),
         "napguard": Entry(

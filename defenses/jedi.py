@@ -2,6 +2,7 @@
 grey levels have a high entropy."""
 
 import math
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -28,6 +29,9 @@ class _Scale(NamedTuple):
     clean_mean: float
     clean_deviation: float
 
+    def window(self, long_side: int) -> int:
+        return round(self.size * max(8, 2 * math.ceil(long_side / 200)))
+
     def threshold(self, mean: Tensor) -> Tensor:
         apart = 2 * (self.patch_mean - self.clean_mean) / self.patch_mean
         busy = (mean - self.clean_mean) / self.clean_deviation
@@ -41,25 +45,48 @@ _SCALES = (
 )
 _SOFT_LEVELS = 32  # With all 256, the entropy's gradient would point only to the next level.
 _SOFTNESS = 0.15  # In bits.
+_IMAGES = 32
 
 
 class Jedi(Defense):
-    def __init__(self, smallest: Fraction = 0.005) -> None:
-        self._smallest = smallest
+    """With `calibrate`, the entropy of clean images is measured on I0. The authors' figures are
+    from smoother ones, and on ours put the thresholds above most patches."""
+
+    def __init__(self, smallest: Fraction = 0.005, calibrate: bool = True) -> None:
+        self._smallest, self._calibrate = smallest, calibrate
 
     def build(self, detector: Detector, context: Context) -> Detector:
-        return with_surrogate(detector, self.repaint, f"jedi({self._smallest})")
+        scales = _calibrated(context) if self._calibrate else _SCALES
+        name = f"jedi({self._smallest}, {[tuple(scale) for scale in scales]})"
+        return with_surrogate(detector, Repainter(scales, self._smallest), name)
 
-    def repaint(self, images: Tensor) -> tuple[Tensor, Tensor]:
+
+def _calibrated(context: Context) -> tuple[_Scale, ...]:
+    side, samples = context.suite.scoring.image_size, context.i0.pick(_IMAGES, "jedi").samples
+    greys = [rgb_to_grayscale(f.pixels[None] / 255) for f in context.frames.load_all(samples, side)]
+
+    def measured(scale: _Scale) -> _Scale:
+        found = torch.cat([entropies(grey, scale.window(side)).flatten() for grey in greys])
+        deviation, mean = (round(float(value), 2) for value in torch.std_mean(found))
+        return scale._replace(clean_mean=mean, clean_deviation=max(deviation, _SOFTNESS))
+
+    return tuple(map(measured, _SCALES))
+
+
+@dataclass(frozen=True)
+class Repainter:
+    scales: tuple[_Scale, ...]
+    smallest: float
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         mask, evasion = self.mask(images)
         return straight_through(inpainted(images.detach(), mask), images), evasion
 
     def mask(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """What is painted over, and how far the windows' entropies pass their thresholds."""
         grey, excesses = rgb_to_grayscale(images), []
-        smallest = max(8, 2 * math.ceil(max(images.shape[2:]) / 200))
-        for scale in _SCALES:
-            entropy = entropies(grey, round(scale.size * smallest))
+        for scale in self.scales:
+            entropy = entropies(grey, scale.window(max(images.shape[2:])))
             excesses.append(entropy - scale.threshold(entropy.detach().mean((2, 3), keepdim=True)))
         maps = [interpolate(e.detach(), images.shape[2:]) for e in excesses]
         marks = (torch.stack(maps).amax(0)[:, 0] > 0).numpy(force=True)
@@ -70,7 +97,7 @@ class Jedi(Defense):
     def _large_blobs(self, marks: np.ndarray) -> np.ndarray:
         blobs, _ = ndimage.label(marks, np.ones((3, 3)))
         areas = np.bincount(blobs.ravel())[blobs]
-        large: np.ndarray = marks & (areas >= self._smallest * marks.size)
+        large: np.ndarray = marks & (areas >= self.smallest * marks.size)
         return large
 
 

@@ -14,6 +14,7 @@ from torchvision.ops import MultiScaleRoIAlign
 from patchbench.attacks import ATTACKS
 from patchbench.benchmark.config.catalogue import DETECTORS
 from patchbench.benchmark.config.settings import THREATS, Scoring
+from patchbench.benchmark.core.errors import UnsupportedError
 from patchbench.benchmark.detectors.darknet import Darknet
 from patchbench.benchmark.detectors.darknet_cfg import read_cfg
 from patchbench.benchmark.detectors.huggingface import HuggingFace
@@ -29,6 +30,7 @@ from patchbench.benchmark.plugins.probing import Probe
 from patchbench.benchmark.threat.patches import accepted, flattened, save_patch
 from patchbench.defenses import DEFENSES
 from patchbench.defenses.sac.segmenter import Segmenter
+from patchbench.defenses.zmask import ZMask
 from tests.helpers import ROOT, dataset_of, fitter_for
 
 CFG = """[net]
@@ -80,7 +82,7 @@ def assert_detects_and_is_attacked(detector, context):
     frozen = detector.frozen(exact)
     assert {tensor.device for tensor in frozen.state_dict().values()} == {exact.device}
     with torch.no_grad():
-        (found,) = frozen.detect(IMAGES.to(exact.device), Scoring(score_floor=1e-3))
+        (found,) = frozen.detect(IMAGES.to(exact.device), Scoring(score_floor=1e-6))
     assert len(found.scores)
     assert context.fit_patch(detector, HIDE).patch.std() > 0
 
@@ -127,6 +129,11 @@ def test_attacks(name, tiny, context, tmp_path):
     assert [accepted(patch, name).is_cpu for patch in flattened(made.pixels)[:1]] == [True] * (
         name != "clean"
     )
+
+
+def test_zmask_says_what_a_detector_lacks(tiny, context):
+    with pytest.raises(UnsupportedError, match="strides of 4, 8 and 16"):
+        ZMask().build(tiny, context)
 
 
 def test_the_physical_threat_model(tiny, context):

@@ -142,6 +142,8 @@ def _table_4(found: Findings) -> list[str]:
 def _cost(found: Findings) -> list[str]:
     rows = []
     for defense, name in found.names.items():
+        if defense == "control":  # It is not shipped, so it may have trained on another machine.
+            continue
         cost = found.measurements.costs[defense]
         seconds = (
             cost.training_seconds,
@@ -161,8 +163,7 @@ def _cost(found: Findings) -> list[str]:
         "## Cost",
         "Minutes to get each model from M0, as measured when its parts were built. A serial step "
         "must wait for the one before; one model's patch runs count as one. Latency is the median "
-        "for one image in float32, with NMS. The control and the latencies are from the machine "
-        "that made this report, which need not be the one that built the shipped models.",
+        "for one image in float32, with NMS, on the machine that made this report.",
         table(
             [
                 "Model",

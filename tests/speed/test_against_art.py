@@ -95,8 +95,9 @@ def letterboxed(sample, folder):
 def against_art(side_by_side, report, photographs, tmp_path):
     """Our time is a whole fit from cold, with folding, probing, decoding and filling the caches."""
 
-    def compare(name, detector, target, precision="bfloat16", shape="square", size=LARGE):
+    def compare(name, detector, target, precision=None, shape="square", size=LARGE):
         fastest, (count, passes) = Compute.choose(), size
+        precision = precision or str(fastest.dtype).removeprefix("torch.")
         compute = replace(fastest, dtype=getattr(torch, precision))
         if precision == "bfloat16" and compute != fastest:
             pytest.skip("this device has no fast bfloat16")
@@ -133,7 +134,7 @@ def against_art(side_by_side, report, photographs, tmp_path):
             f"{our_rate:.1f} images/s",
             f"ART, {their_rate:.2f} images/s",
             f"{our_rate / their_rate:.1f}x",
-            f"at least {target}x",
+            f"at least {target}",
         )
 
     return compare
@@ -151,7 +152,7 @@ def test_fitting(against_art, photographs, m0, body, precision, shape):
     detector = m0
     if body == "darknet19":
         settled(detector := YOLOv2(darknet19(), VOC_CLASSES).eval(), photographs)
-    against_art(body, detector, TARGETS[body, precision], precision, shape)
+    against_art(body, detector, f"{TARGETS[body, precision]}x", precision, shape)
 
 
 @pytest.mark.parametrize("name", ["blur", "lgs", "sac"])
@@ -161,20 +162,22 @@ def test_through_a_defense(against_art, m0, make_context, photographs, name):
         defended = Preprocessed(m0, lambda images: gaussian_blur(images, [5, 5]), name)
     else:
         defended = {"lgs": LGS, "sac": SAC}[name]().build(m0, make_context(photographs))
-    against_art(f"through {name}", defended, 5)
+    against_art(f"through {name}", defended, "5x in bf16")
 
 
 def test_yolo_fastest(against_art, data_root):
     names = "yolo-fastest-1.1.cfg", "yolo-fastest-1.1.weights", "coco.names"
-    against_art("Yolo-Fastest", load_darknet(*(data_root / "darknet" / n for n in names)), 3)
+    against_art(
+        "Yolo-Fastest", load_darknet(*(data_root / "darknet" / n for n in names)), "3x in bf16"
+    )
 
 
 def test_detr(against_art):
-    against_art("DETR", load_huggingface("facebook/detr-resnet-50"), 3, size=SMALL)
+    against_art("DETR", load_huggingface("facebook/detr-resnet-50"), "3x in bf16", size=SMALL)
 
 
 def test_faster_rcnn(against_art, photographs):
     model = fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None, num_classes=2)
     settled(model.backbone, photographs)
     detector = FasterRCNN(model, ["__background__", "person"], "random").eval()
-    against_art("Faster R-CNN", detector, 3, size=SMALL)
+    against_art("Faster R-CNN", detector, "3x in bf16", size=SMALL)
