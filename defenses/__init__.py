@@ -19,7 +19,8 @@ DEFENSES = Registry(
         ),
         "hardened": Entry(
             "patchbench.defenses.hardened:Hardened",
-            "Ours: the detector, trained against patches that keep adapting to it.",
+            "Ours: training against adapting patches. Trained on demand, so not in `all`.",
+            in_all=False,
         ),
         "m1": Entry(
             "patchbench.defenses.adversarial_training:M1",

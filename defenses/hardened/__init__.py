@@ -11,17 +11,14 @@ from pydantic import Field, PositiveFloat
 
 from patchbench.attacks.adaptive import Race
 from patchbench.attacks.adaptive.bank import read_bank
-from patchbench.benchmark import SHIPPED
 from patchbench.benchmark.config.settings import Stage, Training
 from patchbench.benchmark.data.frames import STRIDE
 from patchbench.benchmark.detectors.base import Detector, trainable
-from patchbench.benchmark.detectors.weights import load_yolov2, read_card
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Retraining
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 from patchbench.defenses.hardened.sparring import Sparring
 
-WEIGHTS = SHIPPED / "hardened.safetensors"
 _SEEDS_APART = 1000  # So that it never trains on a run of the attack that it is then ranked by.
 # For the first round and for each later one, in the suite's `[defense_training]`:
 _FIRST, _LATER = (6, 2, 5 / 6), (1, 0.6, 1)  # Steps, rate and image size.
@@ -43,12 +40,6 @@ class Hardened(Retraining):
     def build(self, detector: Detector, context: Context) -> Detector:
         start, threat = trainable(detector), context.suite.threat
         origin = {"start": start.fingerprint(), "target": threat.target, "options": self._options}
-        if (
-            not context.retrain
-            and WEIGHTS.exists()
-            and origin.items() <= read_card(WEIGHTS).recipe.items()
-        ):
-            return load_yolov2(WEIGHTS)
         if self._patch_class and self._patches:
             start = start.with_class(PATCH_CLASS)
         sparring = Sparring(start, threat, self._attack_steps, self._noise / 255, context.seed)
