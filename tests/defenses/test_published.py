@@ -13,10 +13,14 @@ from patchbench.benchmark.data.sources import open_source
 from patchbench.benchmark.methods.evaluation import attacked_frames, evaluate
 from patchbench.benchmark.threat.patches import load_patch
 from patchbench.defenses.art import Jpeg, Smoothing, Squeezing
+from patchbench.defenses.jedi import Jedi
 from patchbench.defenses.lgs import LGS
+from patchbench.defenses.napguard import NAPGuard
+from patchbench.defenses.nutnet import NutNet
 from patchbench.defenses.objectseeker import ObjectSeeker, merge
 from patchbench.defenses.sac import SAC
 from patchbench.defenses.sac.completion import completed
+from patchbench.defenses.zmask import ZMask
 from patchbench.leaderboard.comparison import PUBLISHED
 from tests.helpers import fitter_for
 
@@ -88,7 +92,16 @@ def test_objectseeker_prunes_explained_boxes_and_unites_the_rest():
 
 
 @pytest.mark.parametrize(
-    ("defense", "gain"), [(SAC(), 0.3), (ObjectSeeker(), 0.1)], ids=["sac", "seeker"]
+    ("defense", "gain"),
+    [
+        (SAC(), 0.3),
+        (ObjectSeeker(), 0.1),
+        (NutNet(), 0.3),
+        (NAPGuard(), 0.3),
+        (Jedi(), 0.1),
+        (ZMask(), 0.1),
+    ],
+    ids=["sac", "seeker", "nutnet", "napguard", "jedi", "zmask"],
 )
 def test_it_finds_people_that_the_patch_hid(m0, make_context, patch, data_root, defense, gain):
     """By ObjectSeeker's own measure: some sure box lies mostly on the person."""
