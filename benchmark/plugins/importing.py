@@ -26,6 +26,7 @@ _COMPILED = tuple(EXTENSION_SUFFIXES)
 
 _loading: set[Path] = set()
 _running: list["Import"] = []
+_put_on_the_path = {str(PRODUCT)}  # By a checkout, or by an earlier plugin.
 
 
 def load(file: PluginFile) -> "Import":
@@ -79,6 +80,7 @@ class Import:
     @contextmanager
     def running(self) -> Iterator[None]:
         others = self._exchange(self._modules)
+        _put_on_the_path.update(set(self._folders) - set(sys.path))
         sys.path[:] = dict.fromkeys([*self._folders, *sys.path])
         sys.meta_path.insert(0, self)
         _running.append(self)
@@ -98,8 +100,9 @@ class Import:
     ) -> ModuleSpec | None:
         finders = (finder for finder in sys.meta_path if not isinstance(finder, Import))
         spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
-        if spec and spec.origin == str(PRODUCT / name / "__init__.py"):
-            # A checkout is on the path, and its `defenses` must not hide the user's.
+        theirs = (os.path.join(folder, name, "__init__.py") for folder in _put_on_the_path)
+        if spec and spec.origin in theirs:
+            # Python prefers a package anywhere on the path to the user's plain folder of that name.
             spec = (
                 PathFinder.find_spec(name, [f for f in self._folders if f != str(PRODUCT)]) or spec
             )

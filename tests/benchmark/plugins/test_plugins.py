@@ -229,6 +229,15 @@ def test_the_api_works_beside_a_users_own_attacks_and_defenses(tmp_path):
     assert max(blacked_out) < 10 < 80 < min(plain)
 
 
+def test_one_plugins_package_does_not_hide_anothers_plain_folder(tmp_path):
+    for owner, files in (("first", ["__init__.py", "level.py"]), ("second", ["level.py"])):
+        (helpers := tmp_path / owner / "my_helpers").mkdir(parents=True)
+        for file in files:
+            (helpers / file).write_text(f"OWNER = {owner!r}")
+        (plugin := tmp_path / owner / "mine.py").write_text("from my_helpers.level import OWNER")
+        assert owner == load(PluginFile(plugin, plugin.parent)).module.OWNER
+
+
 def test_a_node_that_lacks_a_plugin_runs_its_copy(tmp_path):
     (folder := tmp_path / "mine").mkdir()
     (folder / "level.txt").write_text("3")
