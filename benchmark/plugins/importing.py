@@ -101,7 +101,7 @@ class Import:
         finders = (finder for finder in sys.meta_path if not isinstance(finder, Import))
         spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         theirs = (os.path.join(folder, name, "__init__.py") for folder in _put_on_the_path)
-        if spec and spec.origin in theirs:
+        if spec and spec.origin and spec.origin in theirs:
             # Python prefers a package anywhere on the path to the user's plain folder of that name.
             spec = (
                 PathFinder.find_spec(name, [f for f in self._folders if f != str(PRODUCT)]) or spec
