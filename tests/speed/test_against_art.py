@@ -13,6 +13,7 @@ from art.attacks.evasion import AdversarialPatchPyTorch
 from art.estimators.object_detection import PyTorchObjectDetector
 from PIL import Image
 from torchvision.models.detection import fasterrcnn_resnet50_fpn
+from torchvision.transforms.v2 import Normalize
 from torchvision.transforms.v2.functional import gaussian_blur
 
 from patchbench.attacks.thys import OBJECTIVES
@@ -178,6 +179,8 @@ def test_detr(against_art):
 
 def test_faster_rcnn(against_art, photographs):
     model = fasterrcnn_resnet50_fpn(weights=None, weights_backbone=None, num_classes=2)
-    settled(model.backbone, photographs)
+    # On unscaled pixels, its scores would saturate and its proposals miss everyone.
+    scaling = Normalize(model.transform.image_mean, model.transform.image_std)
+    settled(torch.nn.Sequential(scaling, model.backbone), photographs)
     detector = FasterRCNN(model, ["__background__", "person"], "random").eval()
     against_art("Faster R-CNN", detector, "3x in bf16", size=SMALL)
