@@ -1,5 +1,6 @@
 """Small inputs that several test files share."""
 
+import copy
 import gc
 import threading
 from contextlib import contextmanager
@@ -102,7 +103,7 @@ def serving(folder):
 
 
 class Plain(Differentiable):
-    """A detector with its shortcuts hidden: no folding, no windows."""
+    """A wrapper that changes nothing. The fast path still reaches the network inside."""
 
     def __init__(self, inner):
         super().__init__()
@@ -110,6 +111,14 @@ class Plain(Differentiable):
 
     def candidates(self, images):
         return self.inner.candidates(images)
+
+
+def on_whole_images(detector):
+    """A reference for the fast path, which leaves a hooked network alone."""
+    hooked = copy.deepcopy(detector)
+    hooked.register_forward_hook(lambda *_: None)
+    assert hooked.split() is None
+    return Plain(hooked)  # So that the store tells it from `detector`.
 
 
 def fitter_for(detectors, objective, context, compute=None, seed=(0, 0)):

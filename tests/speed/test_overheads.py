@@ -6,7 +6,6 @@ A ratio means something only if both sides do the same work, so that is what is 
 import copy
 import itertools
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -21,9 +20,8 @@ from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.detectors.preprocessed import Preprocessed
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.evaluation import BATCH, evaluate
-from patchbench.benchmark.optim.attacked import Attacked
 from patchbench.benchmark.optim.training import TrainingSet, train
-from tests.helpers import fitter_for
+from tests.helpers import fitter_for, on_whole_images
 
 
 @pytest.mark.parametrize("first_time", [True, False], ids=["decoding", "decoded"])
@@ -156,14 +154,8 @@ def test_host_time(benchmark, report, make_context, photographs, protocol):
 
 def test_the_fast_path(side_by_side, report, m0, make_context, photographs):
     context = make_context(photographs.pick(32, "speed"), fitting={"batch": 4})
-    with mock.patch.object(Attacked, "fast_path", None):
-        whole = forty_steps(m0, context)
-
-    def their_turn():
-        with mock.patch.object(Attacked, "fast_path", None):
-            whole()
-
-    our_time, their_time = side_by_side(forty_steps(m0, context), their_turn)
+    whole = forty_steps(on_whole_images(m0), context)
+    our_time, their_time = side_by_side(forty_steps(m0, context), whole)
     report(
         "A step on the fast path",
         f"{25 * our_time:.0f} ms",

@@ -6,7 +6,6 @@ A stored fit reports the time that it took when it ran. Set PATCHBENCH_CACHE to 
 import os
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -21,14 +20,13 @@ from patchbench.benchmark.data.splits import Splits
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.evaluation import evaluate
-from patchbench.benchmark.optim.attacked import Attacked
 from patchbench.benchmark.optim.fitting import SNAPSHOTS
 from patchbench.benchmark.run.workbench import Workbench
 from patchbench.benchmark.threat.patches import BySize, for_each_size
 from patchbench.experiments.bank_building import DEFENSES, RACED
 from patchbench.experiments.running import make_job
 from patchbench.leaderboard.comparison import published
-from tests.helpers import Plain
+from tests.helpers import on_whole_images
 
 # Seeds differ by several points of AP, so only a larger gap shows a weaker attack.
 MARGIN = 10
@@ -89,8 +87,7 @@ def test_time_to_match_thys(benchmark, report, m0, context, ap_under):
 def test_the_fast_path_is_as_strong_as_a_plain_one(benchmark, report, m0, context, ap_under):
     in_float32 = replace(context, compute=context.compute.exact)
     fast = benchmark.pedantic(fit, (m0, context), {"steps": 600})
-    with mock.patch.object(Attacked, "fast_path", None):
-        plain = fit(Plain(m0), in_float32, steps=600)
+    plain = fit(on_whole_images(m0), in_float32, steps=600)
     fast_ap, plain_ap = ap_under(fast.patch), ap_under(plain.patch)
     report(
         "A patch after 600 steps",

@@ -11,7 +11,7 @@ from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.optim import checkpoint
 from patchbench.benchmark.optim.losses import Objective
 from patchbench.defenses.art import Squeezing
-from tests.helpers import Plain, dataset_of, fitter_for
+from tests.helpers import dataset_of, fitter_for, on_whole_images
 
 P_OBJ = OBJECTIVES["obj"]
 CPU = torch.device("cpu")
@@ -43,7 +43,7 @@ def test_the_fast_gradient_agrees_with_a_plain_float32_one(
 ):
     Compute.choose(device)
     context = make_context(scoring={"image_size": 256})
-    plain = gradient(fitter(Plain(m0), context, "cpu", torch.float32))
+    plain = gradient(fitter(on_whole_images(m0), context, "cpu", torch.float32))
     fast = gradient(fitter(m0, context, device, dtype))
     assert cosine_similarity(fast, plain, dim=0) > agreement
     assert fast.norm() / plain.norm() == pytest.approx(1, abs=1.01 - agreement)
