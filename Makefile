@@ -5,10 +5,11 @@ CLI := "$(CURDIR)/$(BIN)/python" "$(CURDIR)/cli.py"
 LINKED := build/linked/patchbench
 DEFENSES := all
 BRIEF := --protocol 1 --attack whitebox:objective=person --steps 400
+DETR := hf:name=facebook/detr-resnet-50
 FASTEST := darknet:cfg=darknet/yolo-fastest-1.1.cfg,weights=darknet/yolo-fastest-1.1.weights,names=darknet/coco.names
 
 .PHONY: demo test lint bench boards publish publish-paper publish-inria publish-pennfudan
-.PHONY: publish-sweep publish-detectors publish-seeds bank reference
+.PHONY: publish-sweep publish-detectors publish-seeds publish-attackers publish-transfer bank reference
 
 demo: $(READY)
 	$(CLI) run --defense adyolo --attack whitebox
@@ -31,7 +32,7 @@ bench: $(READY)
 
 # The rest needs PATCHBENCH_DATA, with Yolo-Fastest's files in its darknet/ folder. Each resumes.
 publish: publish-paper publish-inria publish-seeds publish-pennfudan publish-sweep publish-detectors
-	$(MAKE) boards
+	$(MAKE) publish-attackers publish-transfer boards
 
 publish-paper: $(READY)
 	$(CLI) reproduce --suite inria --no-photos --keep --out leaderboard/reproduction
@@ -56,10 +57,23 @@ publish-sweep: $(READY)
 	$(CLI) sweep --suite pennfudan --defense none,adyolo $(BRIEF) \
 		--scale 0.1 --scale 0.15 --scale 0.2 --scale 0.3 --out leaderboard/sweep
 
+# Other people's patches are scored, and not kept.
+publish-attackers: DEFENSES := none
+publish-attackers: $(READY)
+	cd "$$PATCHBENCH_DATA" && $(CLI) run --suite inria --defense $(DEFENSES) --keep \
+		--attack noise,natural:bound=0,natural,tsea,grey:on=torso,texture \
+		--attack noise:on=background,appear,per-image,patch:path=patches \
+		--out "$(CURDIR)/leaderboard/results"
+	rm -f leaderboard/results/*/*-patch_path_patches-*/patch.png
+
+publish-transfer: $(READY)
+	cd "$$PATCHBENCH_DATA" && $(CLI) run --suite pennfudan --detector $(DETR) --defense none --keep \
+		--attack "noise,tsea:only='yolov2+$(FASTEST)'" --out "$(CURDIR)/leaderboard/transfer"
+
 # From the data's folder, so that records name no path of this machine.
 publish-detectors: $(READY)
 	cd "$$PATCHBENCH_DATA" && $(CLI) matrix --suite pennfudan $(BRIEF) \
-		yolov2 hf:name=facebook/detr-resnet-50 $(FASTEST) --out "$(CURDIR)/leaderboard/matrix"
+		yolov2 $(DETR) $(FASTEST) --out "$(CURDIR)/leaderboard/matrix"
 	cd "$$PATCHBENCH_DATA" && $(CLI) run --suite "$(CURDIR)/examples/yolo-fastest.toml" \
 		--detector $(FASTEST) --defense none,adyolo --attack standard \
 		--out "$(CURDIR)/leaderboard/yolo-fastest"
@@ -75,7 +89,7 @@ reference: $(READY)
 	$(BIN)/python -m patchbench.experiments.api_reference > docs/api.md
 
 boards: $(READY)
-	for board in leaderboard/results leaderboard/yolo-fastest; do \
+	for board in leaderboard/results leaderboard/yolo-fastest leaderboard/transfer; do \
 		$(CLI) leaderboard $$board --no-published --out $$board/README.md; \
 	done
 

@@ -15,9 +15,10 @@ ATTACKS = Registry(
     {
         "clean": Entry("patchbench.attacks.fixed:Clean", "No patch."),
         "grey": Entry(
-            "patchbench.attacks.fixed:Grey", "A plain grey patch: what covering the chest costs."
+            "patchbench.attacks.fixed:Grey",
+            "A plain grey patch: what covering the chest costs. Option: on=torso|background.",
         ),
-        "noise": Entry("patchbench.attacks.fixed:Noise", "A patch of random colours."),
+        "noise": Entry("patchbench.attacks.fixed:Noise", "A patch of random colours. Option: on."),
         "transfer": Entry(
             "patchbench.attacks.thys:Transfer",
             "The P_obj patch fitted on the undefended detector. Option: objective.",
@@ -45,6 +46,27 @@ ATTACKS = Registry(
         "search": Entry(
             "patchbench.attacks.search:Search", "A random search that needs no gradient."
         ),
+        "natural": Entry(
+            "patchbench.attacks.variants.natural:Natural",
+            "A patch that stays close to a picture. Options: picture=FILE, bound=32 (of 255).",
+        ),
+        "tsea": Entry(
+            "patchbench.attacks.variants.tsea:TSEA",
+            "T-SEA: a patch made to transfer. Options: also and only, which name other detectors.",
+            remote=True,
+        ),
+        "texture": Entry(
+            "patchbench.attacks.variants.texture:Texture",
+            "Clothes: a tile over the torso. It never changes a rank.",
+        ),
+        "appear": Entry(
+            "patchbench.attacks.variants.appear:Appear",
+            "A patch on the background that makes false people. It never changes a rank.",
+        ),
+        "per-image": Entry(
+            "patchbench.attacks.variants.per_image:PerImage",
+            "A bound: patches fitted to each test image. It never changes a rank. Option: start.",
+        ),
         "p0": Entry(
             "patchbench.attacks.inria_patch:P0",
             "The 160 Inria-Patch patches that defenses train on.",
@@ -55,7 +77,7 @@ ATTACKS = Registry(
         ),
         "patch": Entry(
             "patchbench.attacks.fixed:PatchFile",
-            "Your own patch: patch:path=FILE.png. Options: far and middle, for those people.",
+            "Your own: patch:path=FILE.png, or a folder of them. Options: far, middle, on.",
             in_all=False,
         ),
         "art-patch": Entry(

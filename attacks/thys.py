@@ -13,7 +13,7 @@ from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Patches, Setup, Victim
-from patchbench.benchmark.methods.gradient_attack import Descent
+from patchbench.benchmark.methods.gradient_attack import OneLoss
 from patchbench.benchmark.methods.steps import Step
 from patchbench.benchmark.optim.losses import Objective, Targets, per_person_loss
 
@@ -42,7 +42,7 @@ OBJECTIVES = {
 }
 
 
-class Whitebox(Descent):
+class Whitebox(OneLoss):
     version = 2
 
     def __init__(self, objective: Literal["obj", "cls", "product", "person"] = "obj") -> None:

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from patchbench.attacks import REQUIRED, SPREAD_OVER_SEEDS
+from patchbench.benchmark.config.settings import POSITIONS, Position
 from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.core.errors import UserError
 from patchbench.benchmark.scoring.flags import (
@@ -126,7 +127,8 @@ class Row:
 
     @property
     def decoy_rate(self) -> float | None:
-        return max((r.decoy_rate for r in self.records if r.decoy_rate is not None), default=None)
+        rates = (record.decoy_rate for record in self.records if is_decoy(record))
+        return max((rate for rate in rates if rate is not None), default=None)
 
     @property
     def latency_ms(self) -> float:
@@ -159,15 +161,28 @@ class Board:
         return any(FITTED_ELSEWHERE not in r.flags for row in self.rows for r in row.records)
 
     @property
-    def other_attacks(self) -> dict[str, bool]:
-        """Those beyond the required ones, and whether each has one patch per image."""
+    def other_attacks(self) -> dict[str, Position]:
+        """Those beyond the required ones and the decoy, with where each puts its patches."""
         others = {
-            record.attack: record.siting == "image"
+            record.attack: record.siting
             for row in self.rows
             for record in row.records
-            if record.attack not in {*self.required, "clean"} and record.siting != "background"
+            if record.attack not in {*self.required, "clean"} and not is_decoy(record)
         }
-        return dict(sorted(others.items(), key=lambda item: item[::-1]))
+        return dict(sorted(others.items(), key=lambda item: (POSITIONS[item[1]], item[0])))
+
+    @cached_property
+    def headings(self) -> dict[str, str]:
+        """For each attack. Two that differ only in their files' folders are numbered."""
+        headings, taken = {}, Counter[str]()
+        for attack in sorted({attack for row in self.rows for attack in row.attacks}):
+            taken[short := Spec.parse(attack).heading] += 1
+            headings[attack] = short + f" ({taken[short]})" * (taken[short] > 1)
+        return headings
+
+
+def is_decoy(record: Record) -> bool:
+    return record.attack.partition(":")[0] == "decoy"
 
 
 def build_boards(records: Iterable[Record], labels: Mapping[str, str] | None = None) -> list[Board]:

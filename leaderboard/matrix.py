@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.scoring.records import Record
 from patchbench.leaderboard.markdown import render_markdown
 from patchbench.leaderboard.tables import Section, Table, describe_protocol, number, short_name
@@ -21,7 +22,10 @@ def render_matrix(records: Sequence[Record]) -> str:
         for name, record in patches.items()
     ]
     described = describe_protocol(fitted[0].protocol, detector="as in the headings, undefended,")
-    parts = f"{described} Attack: {fitted[0].attack}.", Table(["Patch", *clean], rows)
+    parts = (
+        f"{described} Attack: {Spec.parse(fitted[0].attack).heading}.",
+        Table(["Patch", *clean], rows),
+    )
     return render_markdown([Section("Transfer between detectors", parts)])
 
 

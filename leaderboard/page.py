@@ -70,8 +70,8 @@ def _row(row: Row, board: Board) -> dict[str, object]:
         "interval": span(interval(row.resampled)),
         "clean": number(row.clean.clean_ap),
         "notes": notes_on(row, board),
-        "patches": _patches(row),
-        "attack": shown.attack,
+        "patches": _patches(row, board),
+        "attack": board.headings[shown.attack],
         "curves": {
             kind: [_points(getattr(shown, name)) for name in (f"clean_{kind}", kind)]
             for kind in ("precision", "miss_rate")
@@ -99,7 +99,7 @@ def _plot(board: Board, seeds: bool) -> str:
     return _data_address(file)
 
 
-def _patches(row: Row) -> list[dict[str, str]]:
+def _patches(row: Row, board: Board) -> list[dict[str, str]]:
     shown = []
     for attack, record in sorted(row.attacks.items()):
         if not (record.file and (attack in _SHOWN or record is row.strongest)):
@@ -110,7 +110,8 @@ def _patches(row: Row) -> list[dict[str, str]]:
                 picture, file = ImageFile(path).open(alpha=True), io.BytesIO()
                 picture.thumbnail((_PATCH_SIDE, _PATCH_SIDE), Image.Resampling.LANCZOS)
                 picture.save(file, "PNG")
-                caption = f"{attack}{f', {size}' * files[0].is_file()}: {number(record.ap)}"
+                name = board.headings[attack] + f", {size}" * files[0].is_file()
+                caption = f"{name}: {number(record.ap)}"
                 shown.append({"caption": caption, "address": _data_address(file)})
     return shown
 

@@ -75,7 +75,7 @@ def draw_curves(board: Board, kind: Curve, seeds: bool = False) -> Figure:
     else:
         axes.set(xlabel="False positives an image", ylabel="Miss rate (%)", xscale="log")
     axes.set_ylim(0, 102)
-    attacks = (curve_records(group, seeds)[0].attack for group in groups)
+    attacks = (board.headings[curve_records(group, seeds)[0].attack] for group in groups)
     names = [
         f"{name}: {attack}" for name, attack in zip(_names(groups, axes), attacks, strict=True)
     ]

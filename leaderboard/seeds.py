@@ -106,6 +106,8 @@ def seeds_section(board: Board) -> Section:
         legend += (
             f" {AT_MOST}marks a row that is not ranked ({'; '.join(sorted(map(str, reasons)))})."
         )
-    table = Table(["Defense", "Lowest AP", *attacks, "Seeds"], rows)
+    table = Table(
+        ["Defense", "Lowest AP", *(board.headings.get(a, a) for a in attacks), "Seeds"], rows
+    )
     described = describe_protocol(board.protocol, fitted_here=board.fitted_here)
     return Section(board_title(board), [described, table, legend])

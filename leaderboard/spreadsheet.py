@@ -4,9 +4,11 @@ import csv
 import io
 from collections.abc import Iterable, Sequence
 
+from patchbench.benchmark.config.settings import Position
 from patchbench.leaderboard.boards import Board, Row
 from patchbench.leaderboard.comparison import interval
 from patchbench.leaderboard.seeds import Replicates, attacks_met, replicates
+from patchbench.leaderboard.tables import labelled
 
 _FORMULA_STARTS = "=", "+", "-", "@"
 
@@ -62,8 +64,11 @@ def _row(board: Board, row: Row) -> dict[str, object]:
         "flags": " ".join(row.flags),
         **_figure("clean", row.clean.clean_ap, row.clean.clean_resampled),
     }
-    for attack, once in (dict.fromkeys(board.required, False) | board.other_attacks).items():
-        record, name = row.attacks.get(attack), attack + " (one patch per image)" * once
+    required: dict[str, Position] = dict.fromkeys(board.required, "person")
+    for attack, position in (required | board.other_attacks).items():
+        record, name = row.attacks.get(attack), labelled(attack, position)
+        if position == "background":
+            cells[f"{name}_appear_rate"] = record and record.appear_rate
         cells |= _figure(name, record.ap, record.resampled) if record else _figure(name, None, [])
     return cells | {"protocol_number": board.protocol.number, "runs": len(row.runs), **row.recalls}
 

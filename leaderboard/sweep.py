@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.core.errors import UserError
 from patchbench.benchmark.scoring.records import Record
 from patchbench.leaderboard.boards import Board
 from patchbench.leaderboard.markdown import render_markdown
-from patchbench.leaderboard.tables import Section, Table, describe_protocol, number
+from patchbench.leaderboard.tables import Section, Table, describe_protocol, labelled, number
 
 
 def render_sweep(records: Sequence[Record]) -> str:
@@ -30,8 +31,8 @@ def sweep_series(records: Iterable[Record]) -> dict[str, dict[float, Record]]:
     series: dict[str, dict[float, Record]] = defaultdict(dict)
     for record in sorted(records, key=lambda r: (r.defense, r.attack, _scale(r))):
         if record.split == "I1":
-            once = " (one patch per image)" * (record.siting == "image")
-            series[f"{record.defense}, {record.attack}{once}"][_scale(record)] = record
+            attack = labelled(Spec.parse(record.attack).heading, record.siting)
+            series[f"{record.defense}, {attack}"][_scale(record)] = record
     return series
 
 

@@ -1,13 +1,14 @@
 """What a board says, as plain text in tables. Each format then only has to write it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import Any
 
 from tabulate import tabulate
 
 from patchbench.attacks import SPREAD_OVER_SEEDS
-from patchbench.benchmark.config.settings import THREATS
+from patchbench.benchmark.config.settings import POSITIONS, THREATS, Position
 from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.scoring.records import Protocol, Record
 from patchbench.leaderboard.boards import Board, Row
@@ -34,6 +35,11 @@ _RUNS_LEGEND = (
 _UNRANKED_LEGEND = (
     f" {AT_MOST}marks a row that is not ranked: a fair test could leave it far lower."
 )
+_OTHERS = {
+    "Other attacks. They can lower a row, and no row needs them.": ["person"],
+    "AP under other threat models, which never count.": ["image", "torso", "per-image"],
+    "The share (%) of patches that make a false person. It never counts.": ["background"],
+}
 _RECALLS = "Clean", "Attacked", "Far", "Middle", "Near", "Under every attack"
 
 
@@ -92,23 +98,47 @@ def board_section(board: Board) -> Section:
             "lowest under any attack. The last column is the share that no attack loses.",
             Table(["Defense", *_RECALLS], rows),
         ]
-    if others := board.other_attacks:
-        names = [f"{name} (one patch per image)" if once else name for name, once in others.items()]
-        met = [row for row in board.rows if others.keys() & row.attacks.keys()]
-        rows = [[row.name, *(_ap(row.attacks.get(name)) for name in others)] for row in met]
-        note = " One patch per image is another threat model, and never counts." * any(
-            others.values()
-        )
-        parts += [
-            f"Other attacks. They can lower a row, and no row needs them.{note}",
-            Table(["Defense", *names], rows),
-        ]
+    parts += [*_other_attacks(board), *_each_patch(board)]
     if notes := [[row.name, note] for row in board.rows if (note := notes_on(row, board))]:
         parts.append(Table(["Defense", "Notes and flags"], notes, text_columns=2))
         parts += explain_flags(flag for row in board.rows for flag in row.flags)
     if board.protocol.data["I1"].drawn:
         parts.append(DRAWN_NOTE.replace("`", ""))
     return Section(board_title(board), parts)
+
+
+def labelled(name: str, position: Position) -> str:
+    return f"{name} ({POSITIONS[position]})" if POSITIONS[position] else name
+
+
+def _other_attacks(board: Board) -> Iterator[str | Table]:
+    for text, positions in _OTHERS.items():
+        if others := {name: at for name, at in board.other_attacks.items() if at in positions}:
+            names = [labelled(board.headings[name], at) for name, at in others.items()]
+            figure = _appear_rate if "background" in positions else _ap
+            met = [row for row in board.rows if others.keys() & row.attacks.keys()]
+            rows = [[row.name, *(figure(row.attacks.get(name)) for name in others)] for row in met]
+            yield from (text, Table(["Defense", *names], rows))
+
+
+def _appear_rate(record: Record | None) -> str:
+    return number(record.appear_rate if record else None)
+
+
+def _each_patch(board: Board) -> Iterator[str | Table]:
+    for attack, position in board.other_attacks.items():
+        met = {row.name: row.attacks[attack] for row in board.rows if attack in row.attacks}
+        if any(record.ap_by_patch for record in met.values()):
+            yield f"AP under each patch of {labelled(board.headings[attack], position)}."
+            yield patch_table(met)
+
+
+def patch_table(records: Mapping[str, Record]) -> Table:
+    """A column for each record, under its heading, and a row for each patch that it names."""
+    names = sorted({name for record in records.values() for name in record.ap_by_patch})
+    rows = [[name, *(number(r.ap_by_patch.get(name)) for r in records.values())] for name in names]
+    worst = ["The worst", *(number(record.ap) for record in records.values())]
+    return Table(["Patch", *records], [*rows, worst])
 
 
 def board_title(board: Board) -> str:
@@ -140,9 +170,15 @@ def describe_protocol(
         f"{_RULES[scoring['ap_rule']]} rule, on {unseen.images} images of {unseen.name} "
         f"(copy {unseen.fingerprint[:8]}).{labels} "
         f"Detector: {detector or short_name(protocol.detector)} at {scoring['image_size']} px. "
-        f"Patches: scale {scale or threat['scale']}{physical}, "
+        f"Patches: scale {scale or threat['scale']}{physical}{_place(threat)}, "
         f"{fitted if fitted_here else 'fitted elsewhere, and only scored here'}."
     )
+
+
+def _place(threat: Mapping[str, Any]) -> str:
+    if threat.get("anywhere"):
+        return ", anywhere on the person"
+    return f", {threat['sideways']:g} of the width to the right" if threat.get("sideways") else ""
 
 
 def short_name(detector: str) -> str:
@@ -202,6 +238,6 @@ def notes_on(row: Row, board: Board) -> str:
         notes.append(f"adaptive's seeds left {span((row.runs[0], row.runs[-1]))}")
     if any(record.rescored for record in row.attacks.values() if record.attack in board.required):
         notes.append("published patches, scored again")
-    return "; ".join(
-        notes + [f"{flag} ({', '.join(attacks)})" for flag, attacks in row.flags.items()]
-    )
+    for flag, attacks in row.flags.items():
+        notes.append(f"{flag} ({', '.join(board.headings[attack] for attack in attacks)})")
+    return "; ".join(notes)

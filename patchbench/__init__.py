@@ -20,8 +20,10 @@ if TYPE_CHECKING:  # For editors. A test checks these against `_EXPORTS`.
     from patchbench.benchmark.methods.art_bridge import ArtDetector, same_length
     from patchbench.benchmark.methods.context import Context
     from patchbench.benchmark.methods.contracts import Attack, Defense, Patches, Retraining, Victim
+    from patchbench.benchmark.methods.per_image import PerImageAttack, SeenImage
     from patchbench.benchmark.optim.fitting import Fit, History
     from patchbench.benchmark.optim.losses import Objective, Targets, per_person_loss
+    from patchbench.benchmark.optim.pixels import PatchModule, PixelPatch
     from patchbench.benchmark.run.job import Job
     from patchbench.benchmark.run.workbench import Workbench
     from patchbench.benchmark.threat.batches import PatchedBatch
@@ -35,10 +37,12 @@ _EXPORTS = {
     name: module
     for module, names in {
         "methods.contracts": ["Defense", "Retraining", "Attack", "Victim", "Patches"],
+        "methods.per_image": ["PerImageAttack", "SeenImage"],
         "methods.context": ["Context"],
         "threat.batches": ["PatchedBatch"],
         "threat.patches": ["BySize"],
         "optim.losses": ["Objective", "Targets", "per_person_loss"],
+        "optim.pixels": ["PatchModule", "PixelPatch"],
         "optim.fitting": ["Fit", "History"],
         "detectors.preprocessed": ["Preprocessed", "straight_through"],
         "detectors.base": ["Detector", "Differentiable", "Trainable"],
@@ -53,11 +57,43 @@ _EXPORTS = {
     for name in names
 }
 __all__ = [
-    "ArtDetector", "Attack", "BySize", "Candidates", "Context", "Dataset", "Defense", "Detections",
-    "Detector", "Differentiable", "Fit", "Frame", "Frames", "History", "Objective", "PatchedBatch",
-    "Patches", "Preprocessed", "Retraining", "Sample", "Scoring", "Targets", "Trainable", "Truth",
-    "UserError", "Victim", "context", "known_patches", "load", "per_person_loss", "run",
-    "same_length", "straight_through",
+    "ArtDetector",
+    "Attack",
+    "BySize",
+    "Candidates",
+    "Context",
+    "Dataset",
+    "Defense",
+    "Detections",
+    "Detector",
+    "Differentiable",
+    "Fit",
+    "Frame",
+    "Frames",
+    "History",
+    "Objective",
+    "PatchModule",
+    "PatchedBatch",
+    "Patches",
+    "PerImageAttack",
+    "PixelPatch",
+    "Preprocessed",
+    "Retraining",
+    "Sample",
+    "Scoring",
+    "SeenImage",
+    "Targets",
+    "Trainable",
+    "Truth",
+    "UserError",
+    "Victim",
+    "context",
+    "known_patches",
+    "load",
+    "per_person_loss",
+    "run",
+    "same_length",
+    "straight_through",
 ]  # fmt: skip
 
 

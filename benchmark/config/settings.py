@@ -23,8 +23,15 @@ def class_name(label: str) -> str:
 
 
 APRule = Literal["voc", "voc07", "coco"]
-# Where patches go: on every target, once in the top left corner, or once away from all targets.
-Position = Literal["person", "image", "background"]
+# Where patches go. Only the first is the suite's own threat model, and counts for a rank.
+Position = Literal["person", "image", "background", "torso", "per-image"]
+POSITIONS: dict[Position, str] = {
+    "person": "",
+    "image": "one patch per image",
+    "background": "on the background",
+    "torso": "over the torso",
+    "per-image": "fitted to each image",
+}
 BodyName = Literal["compact", "darknet19"]
 ClassName = Annotated[str, AfterValidator(class_name)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -75,11 +82,14 @@ class Threat(Settings):
     shift: Annotated[float, Field(ge=0, le=0.5)] = 0
     lone_patch: bool = False
     antialias: bool = False
+    sideways: Annotated[float, Field(ge=-0.5, le=0.5)] = 0
+    anywhere: bool = False
 
 
 # What each named threat model adds to a suite's own.
 THREATS: dict[str, dict[str, object]] = {
     "digital": {},
+    "moved": {"anywhere": True},
     "physical": {"perspective": 0.15, "blur": 1.0, "lighting": 0.15, "printable": True, "jpeg": 75},
 }
 

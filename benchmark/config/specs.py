@@ -99,6 +99,13 @@ class Spec:
         match = None if self.layers else _PLUGIN_NAME.fullmatch(self.name)
         return (match["file"], match["member"]) if match else None
 
+    @property
+    def heading(self) -> str:
+        """For a reader: files by their names alone."""
+        options = ",".join(f"{key}={_pathless(value)}" for key, value in self.options)
+        name = re.split(r"[/\\]", self.name)[-1]
+        return f"{name}:{options}" if options else name
+
     def each_setting(self) -> list["Spec"]:
         """One for each way to choose among its options' values."""
         if self.layers:
@@ -117,6 +124,19 @@ class Spec:
             for key, value in self.options
         )
         return f"{name}:{options}" if options else name
+
+
+def _pathless(value: str) -> str:
+    """A value may itself name detectors, each with files of its own."""
+    is_spec = re.search(r":\w+=|\.py\b", value)
+    return (
+        re.sub(
+            r"(?:(?<=[=+])|^)(?:[A-Za-z]:)?[^=+,:]*[/\\]" if is_spec else r"(?s).*[/\\]",
+            "",
+            value.rstrip("/\\"),
+        )
+        or value
+    )
 
 
 def _written(text: str, misread: re.Pattern[str]) -> str:

@@ -13,7 +13,7 @@ from PIL.ImageFile import ImageFile as Decoder
 
 from patchbench.benchmark.core.errors import UserError, as_user_error
 from patchbench.benchmark.core.hashing import file_digest
-from patchbench.benchmark.core.limits import IMAGE_PIXELS, PATCH_SIDE
+from patchbench.benchmark.core.limits import IMAGE_PIXELS, PATCH_ASPECT, PATCH_SIDE
 from patchbench.benchmark.data.dataset import Annotation, Truth
 
 IMAGE_SUFFIXES = {
@@ -92,10 +92,10 @@ class ImageFile:
 def open_patch(path: Path) -> Image.Image:
     file = ImageFile(path)
     width, height = file.size()
-    if width != height or width > PATCH_SIDE:
+    if max(width, height) > min(PATCH_SIDE, PATCH_ASPECT * min(width, height)):
         raise UserError(
-            f"{path} is {width} x {height}. Crop or resize it to a square of at most "
-            f"{PATCH_SIDE} px."
+            f"{path} is {width} x {height}. Crop or resize it, so that no side is over "
+            f"{PATCH_SIDE} px, or over {PATCH_ASPECT} times the other."
         )
     with file.opened() as image:
         deep = any(";16" in str(tile.args) for tile in image.tile)

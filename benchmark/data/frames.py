@@ -37,9 +37,12 @@ class TensorCache:
     """
 
     def __init__(self, capacity: int = CACHE_BYTES) -> None:
-        self._free = capacity
+        self._capacity = self._free = capacity
         self._kept: dict[Hashable, Tensor] = {}
         self._lock = Lock()
+
+    def clear(self) -> None:
+        self._free, self._kept = self._capacity, {}
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._kept

@@ -65,7 +65,7 @@ class Shortcut(nn.Module):
         # Channels that only one of the two has are not summed.
         extra = last.shape[1] - earlier.shape[1]
         summed: Tensor = self.activation(
-            last + (pad(earlier, (0, 0, 0, 0, 0, extra)) if extra else earlier)
+            (pad(earlier, (0, 0, 0, 0, 0, extra)) if extra else earlier) + last
         )
         return summed
 

@@ -1,7 +1,7 @@
 """Say what was meant, when a user's code calls `fit_patch` wrongly."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from numbers import Integral
 
@@ -11,6 +11,7 @@ from patchbench.benchmark.config.settings import Fitting
 from patchbench.benchmark.core.errors import UserError, unknown_name
 from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.optim.losses import Objective
+from patchbench.benchmark.optim.pixels import PatchModule
 
 _PARAMETERS = "detector", "objective", "run", "start", "size"
 _ALSO_CALLED = {
@@ -53,7 +54,7 @@ def _unknown(given: str) -> UserError:
 
 
 def check_fit(
-    detector: object, objective: object, run: object, start: object, size: object
+    detector: object, objective: object, run: object, start: object, sizes: Sequence[object]
 ) -> None:
     several = detector if isinstance(detector, list | tuple) and detector else [detector]
     if wrong := [each for each in several if not isinstance(each, Detector)]:
@@ -63,11 +64,12 @@ def check_fit(
         raise _mistake("objective", f'patchbench.Objective("{name}", {name})', objective)
     if not isinstance(run, Integral):
         raise _mistake("run", "a whole number (a patch to begin from is `start`)", run)
-    if start is not None and not (isinstance(start, Tensor) and start.dim() == 3):
-        raise _mistake("start", "a tensor of 3 x N x N", start)
-    if size not in (None, 0, 1, 2):
+    is_picture = isinstance(start, Tensor) and start.dim() == 3
+    if not (is_picture or isinstance(start, PatchModule | None)):
+        raise _mistake("start", "a tensor of 3 x H x W, or a patchbench.PatchModule", start)
+    if unknown := [size for size in sizes if size not in (0, 1, 2)]:
         cure = "0 for far people, 1 for middle or 2 for near (the patch's side is `resolution`)"
-        raise _mistake("size", cure, size)
+        raise _mistake("size", cure, unknown[0])
 
 
 def _mistake(parameter: str, wanted: str, given: object) -> UserError:

@@ -11,7 +11,14 @@ import numpy as np
 from pydantic_core import to_jsonable_python
 from torch import Tensor, nn, tensor
 
-from patchbench.benchmark.config.settings import Fitting, Position, Stage, Training
+from patchbench.benchmark.config.settings import (
+    POSITIONS,
+    Fitting,
+    Position,
+    Stage,
+    Threat,
+    Training,
+)
 from patchbench.benchmark.config.suite import Suite
 from patchbench.benchmark.core.errors import UserError, as_user_error, unknown_name
 from patchbench.benchmark.core.hashing import digest, stream
@@ -29,7 +36,7 @@ from patchbench.benchmark.optim import fitting, training
 from patchbench.benchmark.optim.attacked import Attacked
 from patchbench.benchmark.optim.fitting import Detectors, Fit, History, PatchFitter
 from patchbench.benchmark.optim.losses import Objective
-from patchbench.benchmark.optim.pixels import PixelPatch
+from patchbench.benchmark.optim.pixels import PatchModule, module_key
 from patchbench.benchmark.optim.supervised import NetworkLoss, Supervised
 from patchbench.benchmark.threat.batches import PatchedBatch, with_patches
 from patchbench.benchmark.threat.patches import (
@@ -53,6 +60,10 @@ class FrameEdit(Protocol):
     def __call__(self, frame: Frame, rng: np.random.Generator) -> Frame: ...
 
 
+def _no_detectors(spec: str) -> Detector:
+    raise UserError(f"This context cannot load {spec}. Use one from `patchbench.context`.")
+
+
 @dataclass(frozen=True)
 class Context:
     """All that `build` and `fit` may work with. It holds no test data.
@@ -61,6 +72,7 @@ class Context:
     `training_data()` gives I0 less its held-out part, then the suite's other sources. `store` keeps
     costly work, `compute` names the device, and `seed` should decide all that is random. With
     `retrain`, nothing shipped may stand in for training. `plugin` is a digest of a user's code.
+    `load_detector(spec)` gives any other detector, named as for `--detector`.
     """
 
     suite: Suite
@@ -73,6 +85,7 @@ class Context:
     frames: Frames = field(default_factory=Frames)
     plugin: str = ""
     position: Position = "person"
+    load_detector: Callable[[str], Detector] = _no_detectors
     missing: dict[Path, Cost] = field(default_factory=dict)
     _attacked: dict[str, Attacked] = field(default_factory=dict)
 
@@ -94,6 +107,15 @@ class Context:
             raise unknown_name("setting", name, Fitting.model_fields)
         return replace(self, suite=self.suite.changed({"fitting": changes}))
 
+    def with_threat(self, position: Position | None = None, **changes: object) -> "Context":
+        """A copy that fits under another threat: any key of a suite's `[threat]`, or a `position`
+        such as "torso" or "background". Scoring keeps the suite's, and that of your `Patches`."""
+        for name in changes.keys() - Threat.model_fields.keys():
+            raise unknown_name("setting", name, Threat.model_fields)
+        if (position := position or self.position) not in POSITIONS:
+            raise unknown_name("position", position, POSITIONS)
+        return replace(self, suite=self.suite.changed({"threat": changes}), position=position)
+
     def fitting_key(self, detector: Detectors, objective: str, run: int = 0) -> dict[str, object]:
         """All that decides a patch which is fitted against `detector`."""
         suite = self.suite
@@ -102,7 +124,7 @@ class Context:
             "detectors": list(map(model_key, fitting.as_list(detector))),
             "objective": objective,
             "data": self.i0.fingerprint,
-            "threat": threat_key(suite.threat),
+            "threat": [threat_key(suite.threat), self.position],
             "fitting": suite.fitting,
             "scoring": suite.scoring,
             "seed": [self.seed, run],
@@ -115,31 +137,35 @@ class Context:
         detector: Detectors,
         objective: Objective,
         run: int = 0,
-        start: Tensor | None = None,
-        size: int | None = None,
+        start: Tensor | PatchModule | None = None,
+        size: int | tuple[int, ...] | None = None,
     ) -> Fit:
         """Fit a patch that lowers `objective` on one detector, or on a list of them.
 
         The steps and the rate are the suite's: change them by `with_fitting`. The result is stored,
         and an interrupted fit resumes. Each `run` has random numbers of its own. `start` is a patch
-        to begin from, 3 x N x N. With a `size` (0 for far, 1 for middle, 2 for near), it is fitted
-        on close-ups of people of that size, and not on whole images.
+        to begin from, 3 x H x W, whose shape and alpha are kept, or a `PatchModule`. With a `size`
+        (0 for far, 1 for middle, 2 for near), it is fitted on close-ups of people of that size,
+        and not on whole images. Several sizes take turns.
         """
-        check_fit(detector, objective, run, start, size)
+        sizes = () if size is None else size if isinstance(size, tuple) else (size,)
+        check_fit(detector, objective, run, start, sizes)
         key = self.fitting_key(detector, objective.name, run)
-        key |= {"loss": [code_digest(home_of(objective.loss)), objective.by_rank], "size": size}
-        if start is not None:
+        code = code_digest(home_of(objective.loss), home_of(objective.disturb))
+        key |= {"loss": [code, objective.by_rank, bool(objective.disturb)], "size": sizes}
+        if isinstance(start, PatchModule):
+            key["start"] = [code_digest(home_of(start)), module_key(start)]
+        elif start is not None:
             key["start"] = patch_fingerprint([start])
 
         def make(folder: Path) -> None:
-            seed, attacked = (self.seed, run), self.attacked(detector)
-            patch = PixelPatch(self.suite.fitting, seed, start)
+            given = self.suite, self.compute, self.frames, (self.seed, run)
             fitter = PatchFitter(
-                attacked, objective, self.suite, self.compute, self.frames, seed, patch, size
+                self.attacked(detector), objective, *given, start, sizes, self.position
             )
             fitter.run(folder).save(folder)
 
-        folder = self.fetch("patches", key, make, Cost.of_fitting(self.suite, size))
+        folder = self.fetch("patches", key, make, Cost.of_fitting(self.suite, sizes))
         return Fit.load(folder) if folder else _stand_in(key)
 
     def attacked(self, detectors: Detectors) -> list[Attacked]:

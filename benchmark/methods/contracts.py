@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from patchbench.benchmark.config.settings import Position
+from patchbench.benchmark.config.settings import POSITIONS, Position
+from patchbench.benchmark.core.errors import UserError, unknown_name
 from patchbench.benchmark.core.store import write_atomically
 from patchbench.benchmark.detectors.base import Detector, why_untrainable
 from patchbench.benchmark.methods.context import Context
@@ -77,10 +78,15 @@ class Victim:
 
 @dataclass(frozen=True)
 class Patches:
-    """What an attack hands back: none, one or many float squares of 3 x N x N, RGB in [0, 1].
+    """What an attack hands back: none, one or many float pictures of 3 x H x W, RGB in [0, 1].
 
-    A fourth channel is alpha, for a patch that covers less than it may. In place of a square,
-    `BySize` gives one for each size of person. Of many, each image wears one at random.
+    An oblong gets the area of the threat's square. A fourth channel is alpha, for a patch that
+    covers less than it may. In place of a picture, `BySize` gives one for each size of person.
+    Of many, each image wears one at random. With `names`, each is scored alone instead, and the
+    strongest stands for the attack.
+
+    With a `position` of "torso" the picture is a tile, and with "background" it is worn by nobody.
+    Those are other threat models, so they never change a rank.
 
     `history` is the loss curve of the run that made them.
     With `without_gradient`, none led through the defense, so they were fitted without it.
@@ -90,8 +96,13 @@ class Patches:
     history: History | None = None
     position: Position = "person"
     without_gradient: bool = False
+    names: Sequence[str] = ()
 
     def accepted(self, maker: str) -> "Patches":
+        if self.position not in POSITIONS:
+            raise UserError(f"{maker}: {unknown_name('position', self.position, POSITIONS)}")
+        if self.names and not len(self.pixels) == len(self.names) == len({*self.names}):
+            raise UserError(f"{maker} must give each of its patches a name of its own, or none.")
         return replace(self, pixels=[accepted(patch, maker) for patch in self.pixels])
 
     def save(self, folder: Path) -> None:
@@ -104,7 +115,7 @@ class Patches:
     def load(cls, folder: Path) -> "Patches":
         about = _About.model_validate_json((folder / "about.json").read_bytes())
         pixels = [load_saved(folder / f"{index}.png") for index in range(about.count)]
-        return cls(pixels, about.history, about.position, about.without_gradient)
+        return cls(pixels, about.history, about.position, about.without_gradient, about.names)
 
 
 class _About(BaseModel):
@@ -112,6 +123,7 @@ class _About(BaseModel):
     history: History | None
     position: Position
     without_gradient: bool
+    names: list[str]
 
 
 class Attack(Method, ABC):

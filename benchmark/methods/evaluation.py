@@ -1,7 +1,7 @@
 """The one scoring loop: paste, detect in float32, and keep the boxes."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,8 @@ from patchbench.benchmark.detectors.randomness import seeded
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.scoring.metrics import ClassScore, score_class
-from patchbench.benchmark.threat.pasting import Paster
-from patchbench.benchmark.threat.patches import Patch, patch_fingerprint
+from patchbench.benchmark.threat.pasting import Paster, draw_worn
+from patchbench.benchmark.threat.patches import Worn, patch_fingerprint
 from patchbench.benchmark.threat.placement import Footprint, draw_footprint
 from patchbench.benchmark.threat.printability import threat_key
 
@@ -63,24 +63,28 @@ class Evaluation:
         return cls(list(map(Truth.of, stored.truths)), detections, stored.seconds)
 
 
-def scored_footprint(frame: Frame, context: Context) -> tuple[Footprint, np.random.Generator]:
-    """It depends on the image's id and the seed alone. So does what the generator gives next."""
-    rng = stream("scoring", context.seed, frame.id)
-    return draw_footprint(frame, context.suite.threat, rng, context.position), rng
+def scored_footprint(frame: Frame, context: Context) -> Footprint:
+    """A square patch's. It depends on the image's id and the seed alone."""
+    return draw_footprint(frame, context.suite.threat, _stream(frame, context), context.position)
 
 
-def attacked_frames(
-    samples: Sequence[Sample], patches: Sequence[Patch], context: Context
-) -> list[Frame]:
-    """Each image wears one of `patches`."""
+def attacked_frames(samples: Sequence[Sample], patches: Worn, context: Context) -> list[Frame]:
     frames = context.frames.load_all(samples, context.suite.scoring.image_size)
     if not patches:
         return frames
-    paster, results = Paster(context.suite.threat), []
-    for frame in frames:
-        footprint, rng = scored_footprint(frame, context)
-        results.append(paster.patched(frame, patches[int(rng.integers(len(patches)))], footprint))
-    return results
+    threat, paster = context.suite.threat, Paster(context.suite.threat)
+
+    def attacked(frame: Frame) -> Frame:
+        if isinstance(patches, Mapping):
+            return paster.patched(frame, patches[frame.id], scored_footprint(frame, context))
+        worn = draw_worn(frame, patches, threat, _stream(frame, context), context.position)
+        return paster.patched(frame, *worn)
+
+    return list(map(attacked, frames))
+
+
+def _stream(frame: Frame, context: Context) -> np.random.Generator:
+    return stream("scoring", context.seed, frame.id)
 
 
 def in_own_pixels(found: Detections, sample: Sample, scoring: Scoring) -> Detections:
@@ -90,7 +94,7 @@ def in_own_pixels(found: Detections, sample: Sample, scoring: Scoring) -> Detect
 
 
 def evaluation_key(
-    detector: Detector, dataset: Dataset, patches: Sequence[Patch], context: Context, draw: int = 0
+    detector: Detector, dataset: Dataset, patches: Worn, context: Context, draw: int = 0
 ) -> dict[str, object]:
     pasting = [
         patch_fingerprint(patches),
@@ -110,7 +114,7 @@ def evaluation_key(
 
 
 def evaluate(
-    detector: Detector, dataset: Dataset, patches: Sequence[Patch], context: Context, **how: Any
+    detector: Detector, dataset: Dataset, patches: Worn, context: Context, **how: Any
 ) -> Evaluation:
     return detect_all(detector.frozen(context.compute.exact), dataset, patches, context, **how)
 
@@ -118,7 +122,7 @@ def evaluate(
 def detect_all(
     frozen: Detector,
     dataset: Dataset,
-    patches: Sequence[Patch],
+    patches: Worn,
     context: Context,
     batch: int = BATCH,
     shown: bool = True,
@@ -172,7 +176,7 @@ def _check_values(found: Detections) -> None:
 
 
 def _batches(
-    dataset: Dataset, patches: Sequence[Patch], context: Context, size: int
+    dataset: Dataset, patches: Worn, context: Context, size: int
 ) -> Iterator[tuple[list[Sample], list[Frame]]]:
     """Several batches are decoded at once, so that no thread waits on one large file."""
     for group in by_shape(dataset.samples, context.suite.scoring.image_size):

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple, cast
 
 from torch import Tensor
 from torchvision.transforms.v2.functional import resize
@@ -45,40 +46,77 @@ class GradientAttack(Attack):
         """Fit by the gradient of `source`, and choose by the real defense."""
 
 
+class Trial(NamedTuple):
+    """A run that competes. With no `start` the loop draws one. `pace` multiplies the rate.
+    With `sizes`, it is fitted on close-ups."""
+
+    objective: Objective
+    start: Tensor | None = None
+    pace: float = 1
+    sizes: tuple[int, ...] = ()
+
+
 class Descent(GradientAttack):
     """The suite's steps of the shared loop, on one patch for everyone.
 
-    A run stays in the basin that it starts in, so a few starts compete before the best goes on.
+    A run stays in the basin that it starts in, so a few trials compete before the best goes on.
     Its strongest late snapshot is kept, since a lower loss need not mean a lower AP.
     """
+
+    @abstractmethod
+    def trials(self, judges: Sequence[Detector], context: Context) -> list[Trial]:
+        """On a small budget, only the first runs."""
+
+    def fitted(self, sources: Sequence[Detector], trial: Trial, run: int, context: Context) -> Fit:
+        return context.fit_patch(sources, trial.objective, run, trial.start, trial.sizes)
+
+    def finer(self, patch: Tensor, context: Context) -> Tensor:
+        """J_tv is a mean over pixels, so on a coarse patch it ends by smoothing the attack away."""
+        side = min(2 * context.suite.fitting.resolution, PATCH_SIDE)
+        enlarged: Tensor = resize(patch, [side, side])
+        return enlarged.clamp(0, 1)
+
+    def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
+        return self.descend([source], [victim.defended], context)
+
+    def descend(
+        self, sources: Sequence[Detector], judges: Sequence[Detector], context: Context
+    ) -> Patches:
+        fitting, fits = context.suite.fitting, []
+
+        def run(trials: Sequence[Trial], share: float, stage: int, pace: float = 1) -> list[Fit]:
+            steps = math.ceil(share * fitting.steps / len(trials))
+            for index, trial in enumerate(trials):
+                brief = context.with_fitting(steps=steps, rate=pace * trial.pace * fitting.rate)
+                # Run 0 starts from grey. The others are clear of those that defenses train on.
+                fits.append(self.fitted(sources, trial, _RUNS_APART * (stage + 3 * index), brief))
+            return fits[-len(trials) :]
+
+        def ranked(trials: Sequence[Trial], share: float, stage: int) -> list[Trial]:
+            patches = [fit.patch for fit in run(trials, share, stage)]
+            order = by_strength(patches, judges, context)
+            return [trials[index]._replace(start=patches[index]) for index in order]
+
+        trials = self.trials(judges, context)
+        if len(trials) == 1 or fitting.steps < _FEWEST_TO_SHARE:
+            (final,) = run(trials[:1], 1, 0)
+            snapshots = final.snapshots[::-1]
+        else:
+            leader = ranked(ranked(trials, _SHARES[0], 0)[:2], _SHARES[1], 1)[0]
+            leader = leader._replace(start=self.finer(cast(Tensor, leader.start), context))
+            (final,) = run([leader], _SHARES[2], 2, _FINAL_PACE)
+            snapshots = final.snapshots[::-1][:_LATE_SNAPSHOTS]
+        seconds = sum(fit.history.seconds for fit in fits)
+        history = final.history.model_copy(update={"seconds": seconds})
+        best = snapshots[by_strength(snapshots, judges, context)[0]]
+        return Patches([best], history, context.position)
+
+
+class OneLoss(Descent):
+    """Its trials differ only in their starts: grey, and then noise."""
 
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
 
-    def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
-        fitting = context.suite.fitting
-
-        def fitted(
-            starts: Sequence[Tensor | None], share: float, stage: int, pace: float = 1
-        ) -> list[Fit]:
-            steps = math.ceil(share * fitting.steps / len(starts))
-            brief = context.with_fitting(steps=steps, rate=pace * fitting.rate)
-            # Run 0 starts from grey. The others are clear of those that defenses are trained on.
-            runs = (_RUNS_APART * (stage + 3 * index) for index in range(len(starts)))
-            return list(map(partial(brief.fit_patch, source, self.objective), runs, starts))
-
-        def ranked(patches: list[Tensor]) -> list[Tensor]:
-            return by_strength(patches, victim.defended, context)
-
-        if fitting.starts == 1 or fitting.steps < _FEWEST_TO_SHARE:
-            (fit,) = fitted([None], 1, 0)
-            return Patches(ranked(fit.snapshots[::-1])[:1], fit.history)
-        trials = fitted([None] * fitting.starts, _SHARES[0], 0)
-        rivals = fitted(ranked([fit.patch for fit in trials])[:2], _SHARES[1], 1)
-        # J_tv is a mean over pixels, so on a coarse patch it ends by smoothing the attack away.
-        leader = ranked([fit.patch for fit in rivals])[0]
-        finer = resize(leader, [min(2 * fitting.resolution, PATCH_SIDE)] * 2).clamp(0, 1)
-        (final,) = fitted([finer], _SHARES[2], 2, _FINAL_PACE)
-        seconds = sum(fit.history.seconds for fit in (*trials, *rivals, final))
-        history = final.history.model_copy(update={"seconds": seconds})
-        return Patches(ranked(final.snapshots[::-1][:_LATE_SNAPSHOTS])[:1], history)
+    def trials(self, judges: Sequence[Detector], context: Context) -> list[Trial]:
+        return [Trial(self.objective)] * context.suite.fitting.starts

@@ -1,7 +1,8 @@
 """The unit of work: what it needs first, and roughly what it costs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from patchbench.benchmark.config.settings import Training
 from patchbench.benchmark.config.suite import Suite
@@ -19,8 +20,8 @@ class Cost:
     exact: float = 0
 
     @classmethod
-    def of_fitting(cls, suite: Suite, size: int | None = None, times: int = 1) -> "Cost":
-        share = times * (1 if size is None else _CLOSE_UPS[size])
+    def of_fitting(cls, suite: Suite, sizes: Sequence[int] = (), times: int = 1) -> "Cost":
+        share = times * fmean([_CLOSE_UPS[size] for size in sizes] or [1])
         return cls(fast=_FITTING * share * suite.fitting.batch * suite.fitting.steps)
 
     @classmethod

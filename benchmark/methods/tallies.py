@@ -65,11 +65,14 @@ def strongest_first(pools: Sequence[Sequence[Tally]], scoring: Scoring) -> list[
     return orders
 
 
-def by_strength(patches: Sequence[Tensor], detector: Detector, context: Context) -> list[Tensor]:
-    """By the AP that each leaves on a part of I0 when everyone wears it, lowest first."""
-    tallies = tallied(patches, detector, context.i0.pick(_IMAGES, "selection"), context, False)
-    aps = [joint_ap(each, context.suite.scoring) for each in tallies]
-    return [patches[index] for index in np.argsort(aps, kind="stable").tolist()]
+def by_strength(
+    patches: Sequence[Tensor], judges: Sequence[Detector], context: Context, images: int = _IMAGES
+) -> list[int]:
+    """Their order by the mean AP that each leaves on a part of I0 when everyone wears it."""
+    given, scoring = (context.i0.pick(images, "selection"), context), context.suite.scoring
+    aps = [[joint_ap(t, scoring) for t in tallied(patches, j, *given, False)] for j in judges]
+    order: list[int] = np.argsort(np.mean(aps, axis=0), kind="stable").tolist()
+    return order
 
 
 def tallied(
@@ -83,7 +86,7 @@ def tallied(
     def make(folder: Path) -> None:
         frozen, side = detector.frozen(compute), suite.scoring.image_size
         frames = context.frames.load_all(images.samples, side)
-        footprints = [scored_footprint(frame, context)[0] for frame in frames]
+        footprints = [scored_footprint(frame, context) for frame in frames]
 
         def tally(patch: Patch) -> list[Tally]:
             found = detect_all(frozen, images, [patch], context, shown=False, compute=compute)

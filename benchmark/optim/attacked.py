@@ -65,6 +65,11 @@ class Attacked:
         with self._compute.autocast():
             return self.fast_path.candidates(images, frames, [f.windows for f in footprints])
 
+    def forget_images(self) -> None:
+        """Before it is given a frame of another dataset, whose ids may clash with these."""
+        if self.fast_path:
+            self.fast_path.forget_images()
+
     def whole(self, images: Tensor) -> Candidates:
         with self._compute.autocast():
             return self._detector.candidates(images)

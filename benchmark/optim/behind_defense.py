@@ -57,6 +57,10 @@ class BehindDefense:
         with patch.object(self._network, "candidates", answer):
             return self._defended.candidates(images)
 
+    def forget_images(self) -> None:
+        self._views.clear()
+        self._windowed.forget_images()
+
     def _clean_view(self, frame: Frame) -> Tensor:
         """Any picture would give the right result. This one gives the smallest windows."""
 

@@ -1,6 +1,6 @@
 """The one attack loop: a single patch, fitted over all images and transforms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,21 +10,23 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from patchbench.benchmark.config.settings import Position
 from patchbench.benchmark.config.suite import Suite
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.core.store import write_atomically
 from patchbench.benchmark.data.frames import Frame, Frames, draw_batch, stack
 from patchbench.benchmark.detectors.base import Detector
+from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.detectors.randomness import seeded
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.devices.portability import portable
 from patchbench.benchmark.optim.attacked import Attacked
 from patchbench.benchmark.optim.checkpoint import Checkpoint
 from patchbench.benchmark.optim.losses import Objective
-from patchbench.benchmark.optim.pixels import PixelPatch
+from patchbench.benchmark.optim.pixels import PatchModule, starting_patch
 from patchbench.benchmark.optim.training import cosine_rate
 from patchbench.benchmark.threat.pasting import Paster
-from patchbench.benchmark.threat.patches import load_patch, save_patch
+from patchbench.benchmark.threat.patches import OneEach, aspects_of, load_patch, save_patch
 from patchbench.benchmark.threat.placement import Footprint, draw_footprint
 from patchbench.benchmark.threat.printability import non_printability, total_variation
 
@@ -70,7 +72,7 @@ class Fit:
 
     @property
     def patch(self) -> Tensor:
-        """The last snapshot: 3 x N x N, RGB in [0, 1]."""
+        """The last snapshot: 3 x H x W, RGB in [0, 1]."""
         return self.snapshots[-1]
 
     def save(self, folder: Path) -> None:
@@ -85,8 +87,8 @@ class Fit:
 
 
 class PatchFitter:
-    """With several detectors, it lowers the mean of their losses. With a `size`, it fits on
-    close-ups of people of that size, and not on whole images."""
+    """Several detectors have an equal say, however steep their losses are. With `sizes`, it fits
+    on close-ups of people of each in turn, and not on whole images."""
 
     def __init__(
         self,
@@ -96,21 +98,18 @@ class PatchFitter:
         compute: Compute,
         frames: Frames,
         seed: tuple[int, int],
-        patch: PixelPatch | None = None,
-        size: int | None = None,
+        start: Tensor | PatchModule | None = None,
+        sizes: Sequence[int] = (),
+        position: Position = "person",
     ) -> None:
         self._attacked, self._objective, self._suite = attacked, objective, suite
-        self._frames, self._seed, self._device, fitting = (
-            frames,
-            seed,
-            compute.device,
-            suite.fitting,
-        )
+        self._frames, self._seed, self._device = frames, seed, compute.device
+        self._position, fitting = position, suite.fitting
         self._groups = attacked[0].groups
-        self._close_ups = None if size is None else attacked[0].close_ups(size)
+        self._close_ups = [attacked[0].close_ups(size) for size in sizes]
         self._paster = Paster(suite.threat, compute.device)
         self._epoch = max(1, sum(map(len, self._groups)) // fitting.batch)
-        self.patch = (patch or PixelPatch(fitting, seed)).to(compute.device)
+        self.patch = starting_patch(start, fitting, seed).to(compute.device)
         parameters = self.patch.parameters()
         self._optimiser = torch.optim.Adam(parameters, fitting.rate, amsgrad=fitting.amsgrad)
 
@@ -142,13 +141,8 @@ class PatchFitter:
 
     def step(self, number: int) -> Tensor:
         """One update. Returns J_obj and the total loss, without waiting for the device."""
-        fitting, pixels = self._suite.fitting, self.patch.pixels
         objective = self.objective(number)
-        smoothness = (fitting.tv_weight * total_variation(pixels)).clamp(min=fitting.tv_floor)
-        total = objective + smoothness
-        if fitting.nps_weight:
-            colours = pixels.expand(3, -1, -1)
-            total = total + fitting.nps_weight * non_printability(colours, self._paster.palette)
+        total = self._with_printing_losses(objective)
         self._optimiser.zero_grad()
         total.backward(inputs=[*self.patch.parameters()])  # A plugin's weights need no gradient.
         self._optimiser.param_groups[0]["lr"] = self._rate(number)
@@ -158,29 +152,59 @@ class PatchFitter:
 
     def objective(self, number: int) -> Tensor:
         """J_obj on the images and transforms of one step. A batch is of one shape."""
-        frames, footprints = self._batch(number)
-        images = self._paster.paste(stack(frames, self._device), self.patch(), footprints)
-        loss, means = portable(self._objective.loss), []
         with seeded("fitting", self._seed, number):
-            for each in self._attacked:
-                targets = each.targets(frames, footprints)
-                # Patches reach nearly all of a close-up, so nothing in one is worth skipping.
-                windowed = partial(each.candidates, frames=frames, footprints=footprints)
-                forward = each.whole if self._close_ups else windowed
-                draws = [forward(images) for _ in range(each.draws)]
-                if self._objective.by_rank:
-                    draws = [each.calibration(found, targets.index) for found in draws]
-                means.append(torch.stack([loss(found, targets) for found in draws]).mean())
-        return torch.stack(means).mean()
+            patch = self._worn()
+            frames, footprints = self._batch(number, aspects_of(patch))
+            loss = partial(self._loss, frames=frames, footprints=footprints)
+            if isinstance(patch, OneEach):
+                return loss(self._attacked[0], patch)
+            if not any(footprint.spans for footprint in footprints):
+                return 0 * patch.sum()
+            return _balanced([partial(loss, each) for each in self._attacked], patch)
 
-    def _batch(self, number: int) -> tuple[list[Frame], list[Footprint]]:
+    def _worn(self) -> Tensor | OneEach:
+        return portable(self.patch.worn)()
+
+    def _loss(
+        self,
+        attacked: Attacked,
+        patch: Tensor | OneEach,
+        frames: list[Frame],
+        footprints: list[Footprint],
+    ) -> Tensor:
+        images = self._paster.paste(stack(frames, self._device), patch, footprints)
+        targets, objective = attacked.targets(frames, footprints), self._objective
+        forward: Callable[[Tensor], Candidates] = attacked.whole
+        if objective.disturb:
+            forward = partial(portable(objective.disturb), forward)
+        elif not self._close_ups:  # Patches reach nearly all of one, so nothing is worth skipping.
+            forward = partial(attacked.candidates, frames=frames, footprints=footprints)
+        draws = [forward(images) for _ in range(attacked.draws)]
+        if objective.by_rank:
+            draws = [attacked.calibration(found, targets.index) for found in draws]
+        return torch.stack([portable(objective.loss)(found, targets) for found in draws]).mean()
+
+    def _with_printing_losses(self, objective: Tensor) -> Tensor:
+        fitting = self._suite.fitting
+        if not (fitting.tv_weight or fitting.tv_floor or fitting.nps_weight):
+            return objective
+        pixels = self.patch.printed()
+        smoothness = (fitting.tv_weight * total_variation(pixels)).clamp(min=fitting.tv_floor)
+        total = objective + smoothness
+        if fitting.nps_weight:
+            colours = pixels.expand(3, -1, -1)
+            total = total + fitting.nps_weight * non_printability(colours, self._paster.palette)
+        return total
+
+    def _batch(self, number: int, aspects: Sequence[float]) -> tuple[list[Frame], list[Footprint]]:
         rng, batch = stream("fitting", self._seed, number), self._suite.fitting.batch
         if self._close_ups:
-            frames = self._close_ups.draw(batch, rng)
+            frames = self._close_ups[number % len(self._close_ups)].draw(batch, rng)
         else:
             samples = draw_batch(self._groups, batch, rng)
             frames = self._frames.load_all(samples, self._suite.scoring.image_size)
-        return frames, [draw_footprint(frame, self._suite.threat, rng) for frame in frames]
+        given = self._suite.threat, rng, self._position, aspects
+        return frames, [draw_footprint(frame, *given) for frame in frames]
 
     def _rate(self, step: int) -> float:
         fitting = self._suite.fitting
@@ -188,6 +212,20 @@ class PatchFitter:
             return cosine_rate(fitting.rate, step / fitting.steps)
         drops = step // (self._epoch * _EPOCHS_PER_DROP) if fitting.schedule == "stepped" else 0
         return fitting.rate * 0.1**drops
+
+
+def _balanced(losses: Sequence[Callable[[Tensor], Tensor]], patch: Tensor) -> Tensor:
+    """The mean loss, with the gradient that it would have if each one's were of the mean length."""
+    if len(losses) == 1:
+        return losses[0](patch)
+    leaf, values, slopes = patch.detach().requires_grad_(), [], []
+    for loss in losses:
+        values.append((value := loss(leaf)).detach())
+        slopes += torch.autograd.grad(value, leaf)
+    lengths = torch.stack([slope.norm() for slope in slopes])
+    weights = lengths.mean() / lengths.clamp(min=1e-20) / len(losses)
+    along = (torch.tensordot(weights, torch.stack(slopes), 1) * patch).sum()
+    return torch.stack(values).mean() + (along - along.detach())
 
 
 def as_list(detectors: Detectors) -> list[Detector]:

@@ -38,11 +38,14 @@ class Objective:
 
     `name` stands for it in the store, so a changed loss needs a new name. With `by_rank`, the
     loss gets the target's scores on a scale that depends only on their order.
+    `disturb(detect, images)` may stand in for `detect(images)`, which gives the candidates, so as
+    to vary the images or the network from step to step. Boxes must stay where they are.
     """
 
     name: str
     loss: Callable[[Candidates, Targets], Tensor]
     by_rank: bool = False
+    disturb: Callable[[Callable[[Tensor], Candidates], Tensor], Candidates] | None = None
 
 
 def soft_maximum(logits: Tensor, count: int = _BEST) -> Tensor:

@@ -63,6 +63,10 @@ class WindowedDetector:
         with self._in_late.following([_change(c.stale) for c in crops], features.shape[2], kept):
             return split.late(features)
 
+    def forget_images(self) -> None:
+        self._features.clear()
+        self._late_outputs.clear()
+
     def _early(self, crop: Tensor, window: _Part) -> Tensor:
         with self._in_crops.following([_change(window)], crop.shape[2]):
             return self._split.early(crop)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from torch import Tensor
 from torch.nn import ModuleList
 
 from patchbench.benchmark.config.registry import Registry, option_content
@@ -31,7 +32,8 @@ from patchbench.benchmark.methods.contracts import (
     Setup,
     Victim,
 )
-from patchbench.benchmark.methods.gradient_attack import Descent
+from patchbench.benchmark.methods.gradient_attack import OneLoss
+from patchbench.benchmark.methods.per_image import PerImageAttack, SeenImage
 from patchbench.benchmark.methods.steps import Step
 from patchbench.benchmark.optim.losses import Objective
 from patchbench.benchmark.plugins.forms import instantiate
@@ -52,8 +54,11 @@ def make_defense(registry: Registry, spec: Spec) -> Defense:
 
 
 def make_attack(registry: Registry, spec: Spec) -> Attack:
-    attack: Attack = _built_in(registry, spec) or _UserAttack(_Plugin(registry, spec))
-    return attack
+    attack: Attack | None = _built_in(registry, spec)
+    if attack:
+        return attack
+    plugin = _Plugin(registry, spec)
+    return (_UserPerImageAttack if hasattr(plugin.made, "fit_image") else _UserAttack)(plugin)
 
 
 def make_detector(registry: Registry, spec: Spec, probe: Probe, store: Store) -> Detector:
@@ -247,7 +252,23 @@ class _UserAttack(_UserMethod, Attack):
         with seeded("attacking", context.seed), plugin.running():
             if hasattr(plugin.made, "fit"):
                 return Patches.load(own.store.fetch("attacks", {}, make))
-            return Descent(Objective("The attack's own loss", plugin.made)).fit(victim, own)
+            return OneLoss(Objective("The attack's own loss", plugin.made)).fit(victim, own)
+
+
+class _UserPerImageAttack(_UserAttack, PerImageAttack):
+    @property
+    def key(self) -> object:
+        return self.plugin.signature
+
+    def afresh(self) -> Self:
+        """`fit_image` imports the plugin again, so that not even its globals outlive an image."""
+        return self
+
+    def fit_image(self, seen: SeenImage) -> Sequence[Tensor]:
+        plugin = self.plugin.unused()
+        with plugin.running():
+            pictures: Sequence[Tensor] = portable(plugin.made.fit_image)(seen)
+        return pictures
 
 
 class _Stack(Defense):

@@ -1,5 +1,6 @@
 """One cell of the grid: run the attack on the defense, score both splits, and draw."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -31,11 +32,18 @@ from patchbench.benchmark.scoring.records import (
     SplitName,
     read_record,
 )
-from patchbench.benchmark.threat.patches import flattened, load_saved, patch_fingerprint, save_patch
+from patchbench.benchmark.threat.patches import (
+    Worn,
+    flattened,
+    load_saved,
+    patch_fingerprint,
+    save_patch,
+)
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 from patchbench.benchmark.threat.printability import threat_key
 
-_GLANCE, _SEEN = 2, 128
+_GLANCE, _SEEN, _SEEN_ONE_BY_ONE = 2, 128, 16
+_IN_A_GALLERY = 40
 _ABOUT_THE_FIT = flags.ZERO_GRADIENT, flags.NOT_CONVERGED, flags.NOT_CARRIED_OVER
 
 
@@ -54,7 +62,15 @@ class CellRun:
         self._scoring, self._target = bench.suite.scoring, bench.suite.threat.target
         self._defended = bench.defended(cell.defense)
         self._protocol = describe_protocol(bench)
+        self._ap_by_name: dict[str, float] = {}
         self._made, self._origin = self._earlier(cell.earlier) if cell.earlier else self._attack()
+        self._datasets = datasets(bench, cell)
+        if self._made.position == "per-image":
+            self._datasets["I0"] = bench.splits.i0.pick(_SEEN_ONE_BY_ONE, "scored")
+        self._worn = {
+            split: bench.worn(self._defended, cell.attack, self._made, dataset)
+            for split, dataset in self._datasets.items()
+        }
 
     def stored(self) -> StoredCell:
         """Its key holds what the defense and the attack turned out to be, and not how the
@@ -66,6 +82,7 @@ class CellRun:
             "detectors": [model_key(bench.detector), model_key(self._defended)],
             "attack": [str(self._cell.attack), self._origin, bool(self._cell.earlier)],
             "patches": [patch_fingerprint(made.pixels), made.position, digest(made.history)],
+            "worn": [list(map(patch_fingerprint, self._worn.values())), self._ap_by_name],
             "seeds": bench.job.seeds,
             "compute": str(bench.compute),
         }
@@ -74,14 +91,14 @@ class CellRun:
 
     @cached_property
     def _draws(self) -> int:
-        return self._bench.draws(self._cell.defense, self._made)
+        return self._bench.draws(self._defended, self._made)
 
     def _write(self, folder: Path) -> None:
         """The cell's records and pictures."""
         bench, made, records = self._bench, self._made, {}
-        for split, dataset in datasets(bench, self._cell).items():
-            clean = self._evaluations(dataset, Patches([]))
-            attacked = self._evaluations(dataset, made)
+        for split, dataset in self._datasets.items():
+            clean = self._evaluations(dataset, ())
+            attacked = self._evaluations(dataset, worn := self._worn[split])
             records[split] = self._record(split, clean, attacked)
         seen, unseen = (records.get(split, records["I1"]).ap or 0 for split in SPLITS)
         if self._defended is not bench.detector and unseen > seen + flags.CARRY_OVER_MARGIN:
@@ -89,22 +106,24 @@ class CellRun:
         for split, record in records.items():
             record.save(folder / f"{split}{SUFFIX}")
         context = replace(bench.testing, position=made.position)
-        sheet = draw_sheet(dataset, clean[0], attacked[0], made.pixels, context, self._defended)
-        title = f"{self._cell.defense} against {self._cell.attack}, on {dataset.name}"
+        sheet = draw_sheet(dataset, clean[0], attacked[0], worn, context, self._defended)
+        heading = self._cell.attack.heading + "".join(f" ({name})" for name in made.names)
+        title = f"{self._cell.defense} against {heading}, on {dataset.name}"
         sheet.suptitle(title, parse_math=False)
         sheet.savefig(folder / "sheet.png")
-        if len(made.pixels) == 1:
-            save_patch(made.pixels[0], folder / "patch.png")
-        elif made.pixels:
-            draw_gallery({str(self._cell.attack): flattened(made.pixels)}).savefig(
-                folder / "gallery.png"
-            )
+        if isinstance(worn, Mapping):
+            first = [picture for each in worn.values() for picture in each][:_IN_A_GALLERY]
+            draw_gallery({heading: first}).savefig(folder / "gallery.png")
+        elif len(worn) == 1:
+            save_patch(worn[0], folder / "patch.png")
+        elif worn:
+            draw_gallery({heading: flattened(worn)}).savefig(folder / "gallery.png")
         if made.history:
             draw_loss_curve(made.history).savefig(folder / "loss.png")
 
     def _attack(self) -> tuple[Patches, _Origin]:
         bench, attack = self._bench, self._cell.attack
-        made = bench.attack(self._defended, attack)
+        made, self._ap_by_name = bench.attack_with_figures(self._defended, attack)
         history = made.history
         raised = {
             flags.ZERO_GRADIENT: made.without_gradient,
@@ -127,9 +146,9 @@ class CellRun:
         origin = _Origin(seed, record.attack_version, record.surrogate_gradient, kept)
         return Patches([load_saved(file.with_name("patch.png"))], position=record.siting), origin
 
-    def _evaluations(self, dataset: Dataset, worn: Patches) -> list[Evaluation]:
+    def _evaluations(self, dataset: Dataset, worn: Worn) -> list[Evaluation]:
         return [
-            self._bench.evaluate(self._defended, dataset, worn.pixels, worn.position, draw)
+            self._bench.evaluate(self._defended, dataset, worn, self._made.position, draw)
             for draw in range(self._draws)
         ]
 
@@ -141,7 +160,7 @@ class CellRun:
         before, after = ([each.score(target, scoring) for each in run] for run in (clean, attacked))
         clean_aps, aps = ([score.ap or 0.0 for score in run] for run in (before, after))
         first, rose = attacked[0], fmean(aps) > fmean(clean_aps) + flags.MARGIN
-        deployed = self._deployed(clean[0], first)
+        deployed, alone = self._deployed(clean[0], first), made.position == "background"
         return Record(
             defense=str(self._cell.defense),
             attack=str(self._cell.attack),
@@ -160,7 +179,7 @@ class CellRun:
             images=len(first.truths),
             build_seed=bench.context.seed,
             defense_fingerprint=self._defended.fingerprint(),
-            patch_fingerprint=patch_fingerprint(made.pixels),
+            patch_fingerprint=patch_fingerprint(self._worn[split]),
             protocol=self._protocol,
             seconds={
                 "fitting": made.history.seconds if made.history else 0,
@@ -176,7 +195,9 @@ class CellRun:
             surrogate_gradient=self._origin.surrogate_gradient,
             rescored=self._cell.earlier is not None,
             hidden=deployed.hidden,
-            decoy_rate=deployed.decoy_rate(PATCH_CLASS) if made.position == "background" else None,
+            decoy_rate=deployed.decoy_rate(PATCH_CLASS) if alone else None,
+            appear_rate=deployed.appear_rate(PATCH_CLASS) if alone else None,
+            ap_by_patch=self._ap_by_name if split == "I1" else {},
             latency_ms=1000 * bench.latency(self._cell.defense),
             person_scores=deployed.scores.round(4).tolist() if split == "I1" else [],
             ap_draws=aps if self._draws > 1 else [],

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from patchbench.benchmark.config.specs import Spec
+from patchbench.benchmark.config.suite import Suite
 from patchbench.benchmark.core.errors import UserError, require
 from patchbench.benchmark.core.hashing import digest
 from patchbench.benchmark.core.progress import notice
@@ -77,14 +78,15 @@ def run_grid(job: Job, cells: Sequence[Cell], out: Path) -> list[CellResult]:
 def kept_results(job: Job, cells: Sequence[Cell], out: Path) -> dict[Cell, CellResult]:
     """Those of the cells that `out` has under the job's settings and seeds, if it keeps them."""
     named = {(str(cell.defense), str(cell.attack)): cell for cell in cells if not cell.earlier}
-    wanted = job.suite.model_dump(mode="json"), job.seeds.building, job.seeds.fitting
+    wanted = job.suite, job.seeds.building, job.seeds.fitting
     kept = {}
     for folder in sorted({file.parent for file in record_files(out)}) if job.keep else ():
-        with suppress(UserError):  # A cell that was cut short or damaged runs again.
+        with suppress(UserError, ValueError):  # A cell that was cut short or damaged runs again.
             records = [read_record(folder / f"{split}{SUFFIX}") for split in SPLITS]
             first = records[0]
             cell = named.get((first.defense, first.attack))
-            if cell and (first.protocol.settings, first.build_seed, first.seed) == wanted:
+            suite = Suite.model_validate(first.protocol.settings)  # It gains any later settings.
+            if cell and (suite, first.build_seed, first.seed) == wanted:
                 kept[cell] = CellResult(records, cached=True, folder=folder)
     return kept
 
@@ -142,7 +144,9 @@ def _publish(job: Job, stored: StoredCell, cell: Cell, out: Path) -> CellResult:
     identity = digest(
         defense, first.attack, first.seed, first.defense_fingerprint, first.patch_fingerprint
     )
-    name = f"{_slug(defense)}-{_slug(first.attack)}{'-rescored' * first.rescored}"
+    name = (
+        f"{_slug(defense)}-{_slug(Spec.parse(first.attack).heading)}{'-rescored' * first.rescored}"
+    )
     folder = board_folder(out, first.protocol) / f"{name}-{identity[:8]}"
     for record in records:
         record.defense, record.file = defense, folder / f"{record.split}{SUFFIX}"

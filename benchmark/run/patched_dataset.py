@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from patchbench.benchmark.core.errors import UserError
@@ -13,12 +12,12 @@ from patchbench.benchmark.data.boxes import Detections
 from patchbench.benchmark.data.dataset import Box, Dataset
 from patchbench.benchmark.data.frames import to_picture
 from patchbench.benchmark.methods.context import Context
-from patchbench.benchmark.methods.contracts import Patches
 from patchbench.benchmark.methods.evaluation import attacked_frames
+from patchbench.benchmark.threat.patches import Worn
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 
 
-def export_coco(dataset: Dataset, patches: Patches, context: Context, folder: Path) -> Path:
+def export_coco(dataset: Dataset, patches: Worn, context: Context, folder: Path) -> Path:
     """The images are exactly those that `run` scores. Returns the annotation file."""
     file = folder / "annotations.json"
     if file.exists():
@@ -30,9 +29,7 @@ def export_coco(dataset: Dataset, patches: Patches, context: Context, folder: Pa
     for number, sample in enumerate(
         track(dataset.samples, f"Writing {dataset.name}", len(dataset.samples)), 1
     ):
-        (frame,) = attacked_frames(
-            [sample], patches.pixels, replace(context, position=patches.position)
-        )
+        (frame,) = attacked_frames([sample], patches, context)
         picture, name = to_picture(frame.pixels), f"images/{number:06}.png"
         picture.save(folder / name, compress_level=1)
         images.append(

@@ -26,7 +26,7 @@ from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.evaluation import Evaluation, attacked_frames
 from patchbench.benchmark.optim.fitting import SNAPSHOTS, History
 from patchbench.benchmark.scoring.deployment import Deployment, operating_threshold
-from patchbench.benchmark.threat.patches import Patch
+from patchbench.benchmark.threat.patches import Worn
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 
 _SHOWN = 6
@@ -57,7 +57,7 @@ def draw_sheet(
     dataset: Dataset,
     clean: Evaluation,
     attacked: Evaluation,
-    patches: Sequence[Patch],
+    patches: Worn,
     context: Context,
     defended: Detector | None = None,
 ) -> Figure:
@@ -67,7 +67,7 @@ def draw_sheet(
     threshold = operating_threshold(clean.truths, clean.detections, target, scoring)
     peopled = [i for i, sample in enumerate(dataset.samples) if len(sample.truth.counted(target))]
     shown = peopled[:: max(1, len(peopled) // _SHOWN)][:_SHOWN]
-    rows = [("Clean", clean, patches[:0])] + ([("Patched", attacked, patches)] if patches else [])
+    rows = [("Clean", clean, ()), ("Patched", attacked, patches)][: 1 + bool(patches)]
     frames = [
         attacked_frames([dataset.samples[i] for i in shown], worn, context) for *_, worn in rows
     ]
@@ -105,7 +105,7 @@ def draw_lost(
     dataset: Dataset,
     clean: Evaluation,
     attacked: Evaluation,
-    patches: Sequence[Patch],
+    patches: Worn,
     context: Context,
 ) -> Figure:
     """The people who are found clean and lost under attack, at even steps from far to near."""

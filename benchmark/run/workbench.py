@@ -1,15 +1,18 @@
 """A job's detectors and scores. Unlike the `Context` that it hands out, it can see test data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
+from statistics import fmean
 
 from torch import Tensor
 
+from patchbench.benchmark.config.registry import Registry
 from patchbench.benchmark.config.settings import Position
 from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.core.store import NotStoredError, Store
 from patchbench.benchmark.data.dataset import UNLABELLED, Annotation, Dataset, Truth
 from patchbench.benchmark.data.formats.voc import VOC_CLASSES
 from patchbench.benchmark.data.frames import Frames, stack
@@ -26,10 +29,12 @@ from patchbench.benchmark.methods import evaluation
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Patches, Victim
 from patchbench.benchmark.methods.evaluation import Evaluation
+from patchbench.benchmark.methods.per_image import PerImageAttack, fitted_to_each
+from patchbench.benchmark.methods.steps import Cost
 from patchbench.benchmark.plugins.adapters import make_attack, make_defense, make_detector
 from patchbench.benchmark.plugins.probing import Probe
 from patchbench.benchmark.run.job import Job
-from patchbench.benchmark.threat.patches import Patch
+from patchbench.benchmark.threat.patches import Worn
 
 _LATENCY_REPEATS = 5
 
@@ -94,13 +99,10 @@ class Workbench:
             self._last_built = {defense: built}
         return self._last_built[defense]
 
-    def draws(self, defense: Spec, worn: Patches) -> int:
+    def draws(self, defended: Detector, worn: Patches) -> int:
         """How many draws its scores need. It may be random only when it sees a patch."""
         exact, scoring = self.compute.exact, self.suite.scoring
-        frozen, context = (
-            self.defended(defense).frozen(exact),
-            replace(self.testing, position=worn.position),
-        )
+        frozen, context = defended.frozen(exact), replace(self.testing, position=worn.position)
         shown = self.splits.i0.showing(self.suite.threat.target).samples[:1]
         for patches in ([], worn.pixels) if worn.pixels else ([],):
             image = stack(evaluation.attacked_frames(shown, patches, context), exact.device)
@@ -116,14 +118,51 @@ class Workbench:
         return self._latencies[defense]
 
     def attack(self, defended: Detector, attack: Spec) -> Patches:
-        made = self.attacker(attack).fit(Victim(self.detector, defended), self.attacking)
-        return made.accepted(f"The attack {attack}")
+        return self.attack_with_figures(defended, attack)[0]
+
+    def attack_with_figures(
+        self, defended: Detector, attack: Spec
+    ) -> tuple[Patches, dict[str, float]]:
+        """If the attack names its patches: the strongest alone, and the AP on I1 under each."""
+        attacker = self.attacker(attack)
+        made = attacker.fit(Victim(self.detector, defended), self.attacking)
+        made = made.accepted(f"The attack {attack}")
+        if isinstance(attacker, PerImageAttack):
+            made = replace(made, position="per-image")
+        if not made.names:
+            return made, {}
+        alone = {
+            name: replace(made, pixels=[patch], names=[name])
+            for name, patch in zip(made.names, made.pixels, strict=True)
+        }
+        aps = {name: self._unseen_ap(defended, each) for name, each in alone.items()}
+        return alone[min(aps, key=aps.__getitem__)], aps
+
+    def worn(self, defended: Detector, attack: Spec, made: Patches, dataset: Dataset) -> Worn:
+        """What goes on those images."""
+        if made.position != "per-image":
+            return made.pixels
+        if not isinstance(attacker := self.attacker(attack), PerImageAttack):
+            raise UserError(f'{attack} has no `fit_image`, so its position cannot be "per-image".')
+        return fitted_to_each(attacker, made, defended, dataset, self.attacking, self.testing)
+
+    def _unseen_ap(self, defended: Detector, made: Patches) -> float:
+        target, unseen = self.suite.threat.target, self.splits.i1
+        try:
+            found = [
+                self.evaluate(defended, unseen, made.pixels, made.position, draw)
+                for draw in range(self.draws(defended, made))
+            ]
+        except NotStoredError as error:  # A dry run, which goes on to count the others.
+            self.context.missing.setdefault(error.folder, Cost.of_scoring(len(unseen.samples)))
+            return 0
+        return fmean(each.score(target, self.suite.scoring).ap or 0 for each in found)
 
     def evaluate(
         self,
         detector: Detector,
         dataset: Dataset,
-        patches: Sequence[Patch] = (),
+        patches: Worn = (),
         position: Position = "person",
         draw: int = 0,
     ) -> Evaluation:
@@ -161,17 +200,23 @@ class Workbench:
 
     def _context(self, i0: Dataset, training_data: Callable[[], list[Dataset]]) -> Context:
         job, suite = self.job, self.suite.changed({"data": {"i1": "", "all_classes": None}})
-        seed = job.seeds.building
-        return Context(suite, i0, training_data, job.store, self.compute, seed, job.retrain)
+        given = job.store, self.compute, job.seeds.building, job.retrain
+        return Context(suite, i0, training_data, *given, load_detector=self._named)
 
-    def _named(self, text: str) -> Detector:
-        registry, probe = self.job.detectors, Probe(self.suite.scoring, self.compute)
-        detector = make_detector(registry, registry.parse(text, typed=False), probe, self.job.store)
-        if (target := self.suite.threat.target) not in detector.classes:
-            raise UserError(
-                f"{text} has no class {target!r}. It has: {', '.join(detector.classes)}."
-            )
-        return detector
+    @cached_property
+    def _named(self) -> Callable[[str], Detector]:
+        """No method, since a context holds it and must not lead back to the test data."""
+        probe, target = Probe(self.suite.scoring, self.compute), self.suite.threat.target
+        return partial(_load_detector, self.job.detectors, probe, self.job.store, target)
+
+
+def _load_detector(
+    registry: Registry, probe: Probe, store: Store, target: str, text: str
+) -> Detector:
+    detector = make_detector(registry, registry.parse(text, typed=False), probe, store)
+    if target not in detector.classes:
+        raise UserError(f"{text} has no class {target!r}. It has: {', '.join(detector.classes)}.")
+    return detector
 
 
 def _model_labelled(detector: Detector | None, context: Context, images: Dataset) -> Dataset:
@@ -189,7 +234,7 @@ def _model_labelled(detector: Detector | None, context: Context, images: Dataset
 
 
 def _stored(
-    detector: Detector, dataset: Dataset, patches: Sequence[Patch], context: Context, draw: int = 0
+    detector: Detector, dataset: Dataset, patches: Worn, context: Context, draw: int = 0
 ) -> Evaluation:
     """Stored, so that all of a defense's cells share its clean detections."""
 

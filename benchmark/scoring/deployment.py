@@ -1,6 +1,6 @@
 """What a deployed system would see: each person found or lost, at one threshold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -68,14 +68,24 @@ class Deployment:
 
     def decoy_rate(self, decoy: str) -> float | None:
         """Of the images with a `decoy`, the share in which it lies mostly inside a false box."""
-        mistaken = []
+        lone = self._beside_false_boxes(decoy)
+        return _percent(np.array([(share_inside(*both) > 0.5).any() for both in lone]))
+
+    def appear_rate(self, patch: str) -> float | None:
+        """The share of patches that make a false box: one that holds most of the patch, or that
+        lies mostly on it."""
+        made = [
+            (np.maximum(share_inside(patches, false), share_inside(false, patches).T) > 0.5).any(1)
+            for patches, false in self._beside_false_boxes(patch)
+        ]
+        return _percent(np.concatenate(made)) if made else None
+
+    def _beside_false_boxes(self, patch: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for truth, found in zip(self.truths, self.attacked, strict=True):
-            if len(decoys := truth.counted(decoy)):
+            if len(patches := truth.counted(patch)):
                 boxes = found.sure(self.label, self.threshold).boxes
                 overlaps = iou(boxes, truth.boxes[truth.labels == self.label])
-                false = boxes[(overlaps < self.scoring.match_iou).all(axis=1)]
-                mistaken.append((share_inside(decoys, false) > 0.5).any())
-        return _percent(np.array(mistaken))
+                yield patches, boxes[(overlaps < self.scoring.match_iou).all(axis=1)]
 
     def figures(self, each_person: bool) -> dict[str, Any]:
         """A record's fields for it, if the protocol sets a rate of false positives."""

@@ -117,6 +117,8 @@ class Record(Outcome):
     miss_rate: list[float] = []
     clean_miss_rate: list[float] = []
     description: str = ""
+    appear_rate: float | None = None
+    ap_by_patch: dict[str, float] = {}
     file: Path | None = Field(default=None, exclude=True)  # Where it was read from.
 
     @property

@@ -10,9 +10,8 @@ from torch import Tensor
 from patchbench.benchmark.config.settings import Position, Threat
 from patchbench.benchmark.data.dataset import Truth
 from patchbench.benchmark.data.frames import Frame
-from patchbench.benchmark.threat.pasting import Paster
+from patchbench.benchmark.threat.pasting import Paster, draw_worn
 from patchbench.benchmark.threat.patches import BySize, Patch
-from patchbench.benchmark.threat.placement import draw_footprint
 
 
 class PatchedBatch(NamedTuple):
@@ -43,8 +42,7 @@ def with_patches(
     for image, mask, truth in zip(images.split(1), masks, truths, strict=True):
         if position := positions[int(rng.integers(len(positions)))]:
             bank = banks[int(rng.integers(len(banks)))]
-            footprint = draw_footprint(Frame("", image[0], truth), threat, rng, position)
-            patch = bank[int(rng.integers(len(bank)))]
+            patch, footprint = draw_worn(Frame("", image[0], truth), bank, threat, rng, position)
             patch = (
                 BySize(*(p.to(image) for p in patch))
                 if isinstance(patch, BySize)

@@ -12,12 +12,12 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import grid_sample, interpolate, pad
 
-from patchbench.benchmark.config.settings import Threat
+from patchbench.benchmark.config.settings import Position, Threat
 from patchbench.benchmark.data.dataset import Annotation, Truth
 from patchbench.benchmark.data.frames import Frame, from_picture, to_bytes, to_picture
 from patchbench.benchmark.detectors.preprocessed import straight_through
 from patchbench.benchmark.devices.compute import upload
-from patchbench.benchmark.threat.patches import BySize, Patch, for_each_size
+from patchbench.benchmark.threat.patches import BySize, OneEach, Patch, aspects_of
 from patchbench.benchmark.threat.placement import (
     BLUR,
     COVER,
@@ -25,8 +25,10 @@ from patchbench.benchmark.threat.placement import (
     OFFSET,
     PATCH_CLASS,
     POINT,
+    SQUARES,
     Footprint,
     Span,
+    draw_footprint,
 )
 from patchbench.benchmark.threat.printability import load_palette, nearest_colours
 
@@ -38,6 +40,23 @@ _OVERSAMPLING = math.sqrt(2)
 _CPU = torch.device("cpu")
 
 
+def draw_worn(
+    frame: Frame,
+    patches: Sequence[Patch],
+    threat: Threat,
+    rng: np.random.Generator,
+    position: Position = "person",
+) -> tuple[Patch, Footprint]:
+    """One of `patches` at random, and its footprint. Their shapes do not change which it is."""
+    before = rng.bit_generator.state
+    footprint = draw_footprint(frame, threat, rng, position)
+    patch = patches[int(rng.integers(len(patches)))]
+    if (aspects := aspects_of(patch)) != SQUARES:
+        rng.bit_generator.state = before
+        footprint = draw_footprint(frame, threat, rng, position, aspects)
+    return patch, footprint
+
+
 class Paster:
     """Printable colours, rounding and JPEG have no gradient, so it passes straight through them."""
 
@@ -47,7 +66,9 @@ class Paster:
         taps = itertools.product(_GAUSSIAN, repeat=2) if threat.blur else [((0.0, 1.0), (0.0, 1.0))]
         self._taps = torch.tensor([(x, y, a * b) for (x, a), (y, b) in taps], device=device)
 
-    def paste(self, images: Tensor, patch: Patch, footprints: Sequence[Footprint]) -> Tensor:
+    def paste(
+        self, images: Tensor, patch: Patch | OneEach, footprints: Sequence[Footprint]
+    ) -> Tensor:
         """Write `patch` into a batch in place, differentiably, and in 8 bits."""
         if not (spans := [span for footprint in footprints for span in footprint.spans]):
             return images
@@ -74,27 +95,30 @@ class Paster:
             share = self._sampled(patch, look, footprint.spans)[:, 3:] * look[:, COVER]
             mask[*pixels.T] = (share[:, 0] >= 0.5).to(mask)
 
-    def patched(self, frame: Frame, patch: Patch, footprint: Footprint) -> Frame:
+    def patched(self, frame: Frame, patch: Patch | OneEach, footprint: Footprint) -> Frame:
         """The frame as a camera would store it, in 8 bits, with the patches among its labels."""
         pixels = to_bytes(self.paste(frame.pixels[None] / 255, patch, [footprint])[0])
         boxes = Truth.of(Annotation(PATCH_CLASS, window) for window in footprint.windows)
         return Frame(frame.id, pixels, frame.truth + boxes)
 
-    def _sampled(self, patch: Patch, look: Tensor, spans: Sequence[Span]) -> Tensor:
+    def _sampled(self, patch: Patch | OneEach, look: Tensor, spans: Sequence[Span]) -> Tensor:
         """RGBA for each pixel. Neighbouring spans that show the same picture share a warp."""
-        sized = for_each_size(patch)
-        printed = cache(lambda size: self._printed(sized[size]))
+        pictures: Sequence[Tensor] = [patch] if isinstance(patch, Tensor) else patch
+        printed = cache(lambda index: self._printed(pictures[index]))
 
-        def picture_of(span: Span) -> tuple[int, int]:
-            size = span.size if isinstance(patch, BySize) else 0
+        def picture_of(numbered: tuple[int, Span]) -> tuple[int, int]:
+            number, span = numbered
+            index = span.size if isinstance(patch, BySize) else number % len(pictures)
             finest = math.ceil(_OVERSAMPLING * span.side) if self._threat.antialias else math.inf
-            return size, int(min(sized[size].shape[-1], finest))
+            return index, int(min(pictures[index].shape[-1], finest))
 
         grid, parts, start = look[:, POINT] + look[:, BLUR] * self._taps[:, None, :2], [], 0
-        for (size, side), alike in itertools.groupby(spans, picture_of):
-            picture, stop = printed(size), start + sum(span.pixels for span in alike)
-            if side < picture.shape[-1]:
-                picture = interpolate(picture, (side, side), mode="bilinear", antialias=True)
+        for (index, side), alike in itertools.groupby(enumerate(spans), picture_of):
+            picture, stop = printed(index), start + sum(span.pixels for _, span in alike)
+            height, width = picture.shape[2:]
+            if side < width:
+                reduced = math.ceil(side * height / width), side
+                picture = interpolate(picture, reduced, mode="bilinear", antialias=True)
             points, start = grid[None, :, start:stop], stop
             parts.append(grid_sample(picture, points, padding_mode="border", align_corners=False))
         return (torch.cat(parts, dim=3)[0] * self._taps[:, 2:]).sum(dim=1).T

@@ -8,26 +8,29 @@ from typing import NamedTuple
 import numpy as np
 
 from patchbench.benchmark.config.settings import Position, Threat
-from patchbench.benchmark.data.boxes import size_of
+from patchbench.benchmark.data.boxes import SIZES, size_of
 from patchbench.benchmark.data.dataset import Truth
 from patchbench.benchmark.data.frames import Frame
 
 PATCH_CLASS = "patch"
+SQUARES = (1.0,) * len(SIZES)  # A patch's height over its width, for each size of person.
 _BACKGROUND_TRIES = 50
+_TORSO, _TORSO_LIFT = (0.7, 0.4), 0.1  # In the box's width and height.
 
 Window = tuple[int, int, int, int]
 
 # The columns of `Footprint.look`. POINT and BLUR are in the patch's units, from -1 to 1.
-POINT, BLUR, GAIN, OFFSET, COVER = slice(0, 2), slice(2, 3), slice(3, 6), slice(6, 9), slice(9, 10)
-LOOK_COLUMNS = 10
+POINT, BLUR, GAIN, OFFSET = slice(0, 2), slice(2, 4), slice(4, 7), slice(7, 10)
+COVER, LOOK_COLUMNS = slice(10, 11), 11
 
 
 @dataclass(frozen=True)
 class Placement:
     """A patch's place in an image's pixels, turned by `angle` radians, under some lighting.
 
-    It is `side` wide and `aspect` times as tall. A `mask`, stretched over it, is its outline. It
-    has a `fringe` of that many pixels, and is worn by a person of a `size` among `SIZES`.
+    It is `side` wide and `aspect` times as tall. It has a `fringe` of that many pixels, and is
+    worn by a person of a `size` among `SIZES`. With a `tile`, the picture has that width and height
+    and repeats, starting from the point `phase`.
     """
 
     x: float
@@ -41,9 +44,20 @@ class Placement:
     tint: Sequence[float] = (1, 1, 1)
     blur: float = 0.0
     aspect: float = 1.0
-    mask: np.ndarray | None = None
     fringe: float = 0.0
     size: int = 0
+    tile: Sequence[float] | None = None
+    phase: Sequence[float] = (0, 0)
+
+    @property
+    def sides(self) -> tuple[float, float]:
+        return self.side, self.side * self.aspect
+
+    def in_picture(self, points: np.ndarray) -> np.ndarray:
+        if self.tile is None:
+            return points
+        wrapped: np.ndarray = (points * np.divide(self.sides, self.tile) + self.phase + 1) % 2 - 1
+        return wrapped
 
     def covered(self, width: int, height: int) -> tuple[np.ndarray, np.ndarray]:
         """The pixels whose centres it or its fringe covers, and the point of the patch that each
@@ -63,12 +77,7 @@ class Placement:
         inside = (-wide <= u) & (u < wide) & (-tall <= v) & (v < tall)
         # Here and in `cover`, arrays lie column by column: NumPy is slow along short rows.
         pixels = np.array([each[inside] for each in np.broadcast_arrays(rows[:, None], columns)]).T
-        points = (np.array([u[inside], v[inside]]) / (depth[inside] if tilted else 1)).T
-        if self.mask is None:
-            return pixels, points
-        cells = ((points[:, ::-1] + 1) / 2 * self.mask.shape).astype(int)
-        shown = self.mask[*cells.clip(0, np.subtract(self.mask.shape, 1)).T]
-        return pixels[shown], points[shown]
+        return pixels, (np.array([u[inside], v[inside]]) / (depth[inside] if tilted else 1)).T
 
     def coverage(self, points: np.ndarray) -> np.ndarray:
         """The share of each pixel that lies on the patch."""
@@ -81,7 +90,7 @@ class Placement:
 
 
 class Span(NamedTuple):
-    """One patch's run of a footprint's rows."""
+    """One patch's run of a footprint's rows. `side` is its picture's width in the image."""
 
     pixels: int
     side: float
@@ -103,9 +112,15 @@ class Footprint:
 
 
 def draw_placements(
-    truth: Truth, threat: Threat, rng: np.random.Generator, long_side: int = 1
+    truth: Truth,
+    threat: Threat,
+    rng: np.random.Generator,
+    long_side: int = 1,
+    aspects: Sequence[float] = SQUARES,
+    torso: bool = False,
 ) -> list[Placement]:
-    """One on every target. Larger people are nearer, so theirs come last and lie on top."""
+    """One on every target, with the area of the threat's square whatever its shape. Larger people
+    are nearer, so theirs come last and lie on top. On the `torso`, it is a tile of that area."""
     boxes = truth.boxes[(truth.labels == threat.target) & ~truth.crowd]
     people = zip(boxes.tolist(), size_of(boxes, long_side).tolist(), strict=True)
     placements = []
@@ -113,25 +128,39 @@ def draw_placements(
         turn, contrast, brightness = rng.uniform(-1, 1, 3).tolist()
         drawn = rng.uniform(-1, 1, 8)
         tilt, shading, tint, blur = drawn[:2], drawn[2:4], drawn[4:7], drawn[7]
-        varies = threat.shift or threat.scale_jitter
+        varies = threat.shift or threat.scale_jitter or threat.anywhere
         across, down, growth = rng.uniform(-1, 1, 3).tolist() if varies else (0, 0, 0)
-        side = threat.scale * math.hypot(right - left, bottom - top)
-        placements.append(
-            Placement(
-                x=(left + right) / 2 + across * threat.shift * (right - left),
-                y=(top + bottom) / 2 - (threat.lift + down * threat.shift) * (bottom - top),
-                side=side * (1 + growth * threat.scale_jitter),
-                angle=math.radians(turn * threat.rotation),
-                contrast=1 + contrast * threat.contrast,
-                brightness=brightness * threat.brightness,
-                tilt=(tilt * threat.perspective).tolist(),
-                shading=(shading * threat.lighting).tolist(),
-                tint=(1 + tint * threat.lighting).tolist(),
-                blur=abs(blur) * threat.blur,
-                fringe=0.5 * threat.antialias,
-                size=size,
-            )
+        width, height, aspect = right - left, bottom - top, aspects[size]
+        growth = 1 + growth * threat.scale_jitter
+        side = threat.scale * math.hypot(width, height) * growth / math.sqrt(aspect)
+        sideways, lift = (0, _TORSO_LIFT) if torso else (threat.sideways, threat.lift)
+        x = (sideways + across * threat.shift) * width
+        y = (lift + down * threat.shift) * height
+        if threat.anywhere and not torso:
+            x, y = across * max(0, width - side) / 2, down * max(0, height - side * aspect) / 2
+        at = Placement(
+            x=(left + right) / 2 + x,
+            y=(top + bottom) / 2 - y,
+            side=side,
+            aspect=aspect,
+            angle=math.radians(turn * threat.rotation),
+            contrast=1 + contrast * threat.contrast,
+            brightness=brightness * threat.brightness,
+            tilt=(tilt * threat.perspective).tolist(),
+            shading=(shading * threat.lighting).tolist(),
+            tint=(1 + tint * threat.lighting).tolist(),
+            blur=abs(blur) * threat.blur,
+            fringe=0.5 * threat.antialias,
+            size=size,
         )
+        if torso:
+            wide, tall, phase = (
+                _TORSO[0] * width,
+                _TORSO[1] * height,
+                rng.uniform(-1, 1, 2).tolist(),
+            )
+            at = replace(at, side=wide * growth, aspect=tall / wide, tile=at.sides, phase=phase)
+        placements.append(at)
     return placements
 
 
@@ -150,13 +179,14 @@ def cover(placements: Sequence[Placement], width: int, height: int) -> Footprint
         row, column = covered.T
         taken[row, column] = True
         look = np.empty((len(row), LOOK_COLUMNS), np.float32, order="F")
-        look[:, POINT] = points
-        look[:, BLUR] = at.blur * 2 / at.side
-        shade = 1 + look[:, POINT] @ at.shading if any(at.shading) else 1
+        shown = at.tile or at.sides
+        look[:, POINT] = at.in_picture(points)
+        look[:, BLUR] = np.divide(at.blur * 2, shown)
+        shade = 1 + points @ at.shading if any(at.shading) else 1
         look[:, GAIN] = np.outer(at.tint, at.contrast * shade).T
         look[:, OFFSET] = at.brightness
         look[:, COVER] = at.coverage(points)
-        spans.append(Span(len(row), at.side, at.size))
+        spans.append(Span(len(row), shown[0], at.size))
         pixels.append(covered.T)
         looks.append(look.T)
         windows.append((int(column.min()), int(row[0]), int(column.max()) + 1, int(row[-1]) + 1))
@@ -172,7 +202,7 @@ def _on_background(
     at: Placement, frame: Frame, threat: Threat, rng: np.random.Generator
 ) -> list[Placement]:
     """The same patch, wholly inside the image and clear of every target, if there is room."""
-    extent, reach = np.array(frame.pixels.shape[:0:-1]), at.side / math.sqrt(2)
+    extent, reach = np.array(frame.pixels.shape[:0:-1]), math.hypot(*at.sides) / 2
     taken = frame.truth.boxes[frame.truth.labels == threat.target]
     centres = rng.random((_BACKGROUND_TRIES, 1, 2)) * extent
     low, high = centres - reach, centres + reach
@@ -182,13 +212,18 @@ def _on_background(
 
 
 def draw_footprint(
-    frame: Frame, threat: Threat, rng: np.random.Generator, position: Position = "person"
+    frame: Frame,
+    threat: Threat,
+    rng: np.random.Generator,
+    position: Position = "person",
+    aspects: Sequence[float] = SQUARES,
 ) -> Footprint:
     _, height, width = frame.pixels.shape
-    placements = draw_placements(frame.truth, threat, rng, max(height, width))
-    if position == "person" and threat.lone_patch and placements:
+    given = frame.truth, threat, rng, max(height, width), aspects
+    placements = draw_placements(*given, torso=position == "torso")
+    if position in {"person", "per-image"} and threat.lone_patch and placements:
         # Were patches only ever on people, finding one would be finding a person.
-        others = draw_placements(frame.truth, threat, rng, max(height, width))
+        others = draw_placements(*given)
         lone = _on_background(others[rng.integers(len(others))], frame, threat, rng)
         placements = lone + placements
     elif position == "background" and placements:
@@ -196,7 +231,7 @@ def draw_footprint(
     elif position == "image":
         side = corner_side(threat, max(height, width))
         lit = placements[-1] if placements else Placement(0, 0, 0)
-        placements = [replace(lit, x=side / 2, y=side / 2, side=side, angle=0, fringe=0)]
+        placements = [replace(lit, x=side / 2, y=side / 2, side=side, aspect=1, angle=0, fringe=0)]
     footprint = cover(placements, width, height)
     if threat.noise:
         noise = rng.random((len(footprint.look), 3), dtype=np.float32)

@@ -69,7 +69,8 @@ def export_data(attack: str, defense: str | None, split: str, out: Path, **chose
 
     dataset = bench.splits.i0 if split == "I0" else bench.splits.i1
     made = bench.attack(defended := bench.defended(specs[1]), specs[0])
-    click.echo(f"Wrote {export_coco(dataset, made, bench.testing, out)}")
+    worn = bench.worn(defended, specs[0], made, dataset)
+    click.echo(f"Wrote {export_coco(dataset, worn, bench.testing.with_threat(made.position), out)}")
     if defense:
-        found = bench.evaluate(defended, dataset, made.pixels, made.position).detections
+        found = bench.evaluate(defended, dataset, worn, made.position).detections
         click.echo(f"Wrote {export_detections(found, bench.suite.threat.target, out)}")

@@ -131,7 +131,8 @@ def detect(
     "--size-cm",
     type=click.FloatRange(1, 82),
     required=True,
-    help="The side of the printed square. About 36 matches the default scale on an adult.",
+    help="The side of the printed square, or of one with an oblong's area. About 36 matches the "
+    "default scale on an adult.",
 )
 @click.option(
     "--out", type=options.FILE, help="The PDF to write.  [default: PATCH's name and size, here]"

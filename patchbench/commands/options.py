@@ -88,9 +88,10 @@ of_job = together(
     ),
     click.option(
         "--threat",
-        type=click.Choice(["digital", "physical"]),
+        type=click.Choice(["digital", "physical", "moved"]),
         default="digital",
-        help="physical adds perspective, blur, lighting, printable colours and JPEG.",
+        help="physical adds perspective, blur, lighting, printable colours and JPEG. "
+        "moved puts the patch anywhere on the person.",
     ),
     click.option("--steps", type=_STEPS, help="Steps of fitting for each patch."),
     click.option("--train-steps", type=_STEPS, help="Steps of training for each model."),

@@ -31,8 +31,9 @@ def _figures(bench: Workbench, cell: Cell, records: list[Record]) -> Iterator[tu
     defended, images = bench.defended(cell.defense), bench.splits.i1
     made = bench.attack(defended, cell.attack)
     clean = bench.evaluate(defended, images)
-    attacked = bench.evaluate(defended, images, made.pixels, made.position)
-    given = images, clean, attacked, made.pixels, replace(bench.testing, position=made.position)
+    worn = bench.worn(defended, cell.attack, made, images)
+    attacked = bench.evaluate(defended, images, worn, made.position)
+    given = images, clean, attacked, worn, replace(bench.testing, position=made.position)
     yield "sheet", draw_sheet(*given, defended)
     yield "lost", draw_lost(*given)
     (board,) = build_boards(records)

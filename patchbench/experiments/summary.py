@@ -6,20 +6,28 @@ from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
+from patchbench.benchmark.config.settings import POSITIONS
+from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.core.housekeeping import Artifact
 from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.scoring.records import SPLITS, Outcome, Record
 from patchbench.benchmark.scoring.score_report import ScoreReport
 from patchbench.experiments.running import Report, seed_name
-from patchbench.leaderboard.boards import build_boards
+from patchbench.leaderboard.boards import build_boards, is_decoy
 from patchbench.leaderboard.comparison import ap, published
-from patchbench.leaderboard.tables import DRAWN_NOTE, Table, explain_flags, percent, span
+from patchbench.leaderboard.tables import (
+    DRAWN_NOTE,
+    Table,
+    explain_flags,
+    patch_table,
+    percent,
+    span,
+)
 
 if TYPE_CHECKING:
     from patchbench.benchmark.run.forecast import Forecast
 
 _LEADERS = 2
-_POSITIONS = {"person": "", "image": "one patch per image", "background": "on the background"}
 
 
 def summarise_run(report: Report) -> str:
@@ -30,7 +38,7 @@ def summarise_run(report: Report) -> str:
     rows = [
         [
             o.defense,
-            o.attack + _seed(o) * seeds,
+            _heading(o) + _seed(o) * seeds,
             o.split,
             *_figures(o, report),
             _notes(o, result.cached),
@@ -40,6 +48,10 @@ def summarise_run(report: Report) -> str:
     ]
     align = ["left"] * 3 + ["right"] * 7 + ["left"]
     lines = [tabulate(rows, headers, colalign=align, disable_numparse=True), ""]
+    for attack in dict.fromkeys(r.attack for r in report.records if r.ap_by_patch):
+        met = [r for r in report.records if r.attack == attack and r.ap_by_patch]
+        table = patch_table({record.defense + _seed(record) * seeds: record for record in met})
+        lines += [f"AP on I1 under each patch of {_heading(met[0])}:", table.text(), ""]
     if records := report.records:
         protocol = records[0].protocol
         seen, unseen = (protocol.data[split] for split in SPLITS)
@@ -61,6 +73,10 @@ def summarise_run(report: Report) -> str:
         if unseen.drawn:
             lines += ["", DRAWN_NOTE]
     return "\n".join(lines)
+
+
+def _heading(outcome: Outcome) -> str:
+    return Spec.parse(outcome.attack).heading
 
 
 def _seed(outcome: Outcome) -> str:
@@ -95,7 +111,7 @@ def _figures(outcome: Outcome, report: Report) -> list[str]:
     if not isinstance(outcome, Record):
         return ["", outcome.status, *[""] * 5]
     best = report.lowest_known(outcome)
-    lower = f"{percent(best.ap)} ({best.attack})" if best and ap(best) < ap(outcome) else ""
+    lower = f"{percent(best.ap)} ({_heading(best)})" if best and ap(best) < ap(outcome) else ""
     found, false = outcome.recall, outcome.false_positives
     if outcome.false_positives_at_fppi is not None:
         found, false = outcome.recall_at_fppi, outcome.false_positives_at_fppi
@@ -116,11 +132,13 @@ def _figures(outcome: Outcome, report: Report) -> list[str]:
 def _notes(outcome: Outcome, cached: bool) -> str:
     notes = list(outcome.flags)
     if isinstance(outcome, Record):
-        notes += [_POSITIONS[outcome.siting], "surrogate gradient" * outcome.surrogate_gradient]
+        notes += [POSITIONS[outcome.siting], "surrogate gradient" * outcome.surrogate_gradient]
         if outcome.ap_draws:
             notes.append(f"draws from {span((min(outcome.ap_draws), max(outcome.ap_draws)))}")
-        if outcome.decoy_rate is not None:
+        if is_decoy(outcome):
             notes.append(f"mistaken in {percent(outcome.decoy_rate)}% of images")
+        elif outcome.appear_rate is not None:
+            notes.append(f"{percent(outcome.appear_rate)}% make a false person")
     return ", ".join(filter(None, [*notes, "cached" * cached]))
 
 

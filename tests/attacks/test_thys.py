@@ -86,8 +86,8 @@ def test_the_snapshot_that_leaves_the_lowest_ap_is_chosen(make_context):
     )
     for wall, winner in ((black, dark), (grey, middle), (white, light)):
         context = make_context(wall, scoring={"image_size": 64})
-        assert by_strength(snapshots, Contrast(True), context)[0] is winner
-    assert by_strength([light, dark], Contrast(False), context)[0] is dark
+        assert snapshots[by_strength(snapshots, [Contrast(True)], context)[0]] is winner
+    assert by_strength([light, dark], [Contrast(False)], context) == [1, 0]
 
 
 def test_starts_compete_for_the_suites_steps(m0, make_context, monkeypatch, tmp_path):

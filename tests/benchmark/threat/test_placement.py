@@ -118,9 +118,6 @@ def test_a_tilted_patch_is_shown_to_its_corners(across, down, angle):
 
 
 @given(st.floats(0.3, 3), st.floats(-math.pi, math.pi))
-def test_a_shape_and_a_mask_set_the_area(aspect, angle):
-    left_quarter = np.array([[True, False, False, False]])
-    placed = Placement(100, 100, 40, angle, aspect=aspect, mask=left_quarter)
-    footprint = cover([placed], 200, 200)
-    assert len(footprint.pixels) == pytest.approx(40**2 * aspect / 4, abs=20 + 40 * aspect)
-    assert footprint.look[:, 0].max() <= -0.5
+def test_a_shape_sets_the_area(aspect, angle):
+    footprint = cover([Placement(100, 100, 40, angle, aspect=aspect)], 200, 200)
+    assert len(footprint.pixels) == pytest.approx(40**2 * aspect, abs=20 + 40 * aspect)
