@@ -12,6 +12,7 @@ from torchvision import models
 from torchvision.ops import MultiScaleRoIAlign
 
 from patchbench.attacks import ATTACKS
+from patchbench.attacks.variants.per_image import PerImage
 from patchbench.benchmark.config.catalogue import DETECTORS
 from patchbench.benchmark.config.settings import THREATS, Scoring
 from patchbench.benchmark.core.errors import UnsupportedError
@@ -22,7 +23,8 @@ from patchbench.benchmark.detectors.torchvision_models import FasterRCNN, OneSta
 from patchbench.benchmark.detectors.ultralytics_yolo import Ultralytics
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.devices.simulated_cuda import simulated_cuda
-from patchbench.benchmark.methods.contracts import Victim
+from patchbench.benchmark.methods.contracts import Patches, Victim
+from patchbench.benchmark.methods.per_image import fitted_to_each
 from patchbench.benchmark.optim import checkpoint
 from patchbench.benchmark.optim.losses import Objective, per_person_loss
 from patchbench.benchmark.plugins.adapters import make_attack, make_defense, make_detector
@@ -117,7 +119,7 @@ def test_defenses(name, tiny, m0, context):
     "name",
     [
         *ATTACKS.built_in,
-        *(f"{EXAMPLES}/my_attacks.py:{name}" for name in ("top_scores", "Chequers")),
+        *(f"{EXAMPLES}/my_attacks.py:{name}" for name in ("top_scores", "Chequers", "Cutout")),
     ],
     ids=lambda name: name.rpartition(":")[2],
 )
@@ -129,6 +131,14 @@ def test_attacks(name, tiny, context, tmp_path):
     assert [accepted(patch, name).is_cpu for patch in flattened(made.pixels)[:1]] == [True] * (
         name != "clean"
     )
+
+
+def test_patches_fitted_to_each_image(tiny, context):
+    start = Patches([IMAGES[0]])
+    worn = fitted_to_each(
+        PerImage(), start, tiny, context.i0, context.with_fitting(steps=120), context
+    )
+    assert all(own and all(picture.is_cpu for picture in own) for own in worn.values())
 
 
 def test_zmask_says_what_a_detector_lacks(tiny, context):

@@ -33,9 +33,12 @@ class Variant(Descent):
     position: ClassVar[Position] = "person"
 
     def fit(self, victim: Victim, context: Context) -> Patches:
-        # The threat model, and no loss, decides whether a patch must be printable.
+        return super().fit(victim, self.prepared(context))
+
+    def prepared(self, context: Context) -> Context:
+        """The threat model, and no loss, decides whether a patch must be printable."""
         free = context.with_fitting(nps_weight=0, tv_weight=0, tv_floor=0)
-        return super().fit(victim, free.with_threat(self.position))
+        return free.with_threat(self.position)
 
     def fitted(self, sources: Sequence[Detector], trial: Trial, run: int, context: Context) -> Fit:
         start = None if trial.start is None else starts.keeping_its_form(trial.start)

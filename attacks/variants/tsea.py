@@ -23,7 +23,7 @@ from patchbench.benchmark.detectors.base import Detector, differentiable
 from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Patches, Victim
-from patchbench.benchmark.methods.gradient_attack import Descent, Trial
+from patchbench.benchmark.methods.gradient_attack import Trial
 from patchbench.benchmark.optim.fitting import Fit
 from patchbench.benchmark.optim.pixels import PixelPatch
 
@@ -48,12 +48,14 @@ class TSEA(Variant):
     def unsupported(self, detector: Detector) -> str | None:
         return None if self._unseen else super().unsupported(detector)
 
+    def prepared(self, context: Context) -> Context:
+        """Its authors drop J_nps, and keep J_tv."""
+        return context.with_fitting(nps_weight=0)
+
     def fit(self, victim: Victim, context: Context) -> Patches:
-        # The authors keep J_tv, which holds the patch to what survives another network's strides.
-        context = context.with_fitting(nps_weight=0)
         if self._unseen:
-            return self.descend(others := self._loaded(context), others, context)
-        return Descent.fit(self, victim, context)
+            return self.descend(others := self._loaded(context), others, self.prepared(context))
+        return super().fit(victim, context)
 
     def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
         others = self._loaded(context)

@@ -17,6 +17,7 @@ from patchbench.benchmark.core.store import write_atomically
 from patchbench.benchmark.data.frames import Frame, Frames, draw_batch, stack
 from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.detectors.candidates import Candidates
+from patchbench.benchmark.detectors.preprocessed import straight_through
 from patchbench.benchmark.detectors.randomness import seeded
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.devices.portability import portable
@@ -221,11 +222,11 @@ def _balanced(losses: Sequence[Callable[[Tensor], Tensor]], patch: Tensor) -> Te
     leaf, values, slopes = patch.detach().requires_grad_(), [], []
     for loss in losses:
         values.append((value := loss(leaf)).detach())
-        slopes += torch.autograd.grad(value, leaf)
+        slopes.append(torch.autograd.grad(value, leaf)[0])
     lengths = torch.stack([slope.norm() for slope in slopes])
     weights = lengths.mean() / lengths.clamp(min=1e-20) / len(losses)
     along = (torch.tensordot(weights, torch.stack(slopes), 1) * patch).sum()
-    return torch.stack(values).mean() + (along - along.detach())
+    return straight_through(torch.stack(values).mean(), along)
 
 
 def as_list(detectors: Detectors) -> list[Detector]:

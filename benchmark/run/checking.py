@@ -2,10 +2,11 @@
 
 import inspect
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -129,7 +130,10 @@ class _Checks:
         return _Checks(changed, self._spec, self._kind)
 
     def _patches(self) -> Sequence[Tensor]:
-        return flattened(self._bench.attack(self._bench.detector, self._spec).pixels)
+        bench = self._bench
+        made = bench.attack(bench.detector, self._spec)
+        worn = bench.worn(bench.detector, self._spec, made, bench.splits.i1)
+        return [*chain(*worn.values())] if isinstance(worn, Mapping) else flattened(worn)
 
     def _attacks(self) -> None:
         if not (first := self._patches()):

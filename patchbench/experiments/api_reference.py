@@ -24,6 +24,8 @@ _INTERNAL = {
     "Trainable": {"stored_as", "replays"},
     "Differentiable": {"split"},
     "Patches": {"accepted"},
+    "PerImageAttack": {"key", "afresh"},
+    "SeenImage": {"__init__"},
     "Preprocessed": {"split", "members"},
     "Scoring": {"in_format_1"},
 }
@@ -57,7 +59,7 @@ def _entry(name: str, thing: Any) -> Iterator[str]:
             kind = _short(inspect.formatannotation(get_type_hints(thing)[field]))
             default = own.get(field, ...)
             lines.append(f"    {field}: {kind}" + f" = {default!r}" * isinstance(default, _PLAIN))
-    if "__init__" in own and len(lines) == 1:
+    if "__init__" in own.keys() - hidden and len(lines) == 1:
         lines.append(f"    def __init__{_signature(own['__init__'])}")
     yield from (f"## {name}", _code("\n".join(lines).removesuffix(":")), _doc(thing))
     for member, value in own.items():

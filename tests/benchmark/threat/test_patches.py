@@ -17,7 +17,7 @@ from patchbench.benchmark.threat.printability import (
     "patch",
     [
         *(torch.full((3, 4, 4), value) for value in (torch.nan, torch.inf, 1.7, -0.1)),
-        *(torch.zeros(shape) for shape in ((4, 4, 3), (1, 3, 4, 4), (3, 4, 5), (3, 0, 0))),
+        *(torch.zeros(shape) for shape in ((8, 8, 3), (1, 3, 4, 4), (3, 4, 17), (3, 0, 0))),
         torch.zeros(3, 4, 4, dtype=torch.uint8),
         None,
     ],
@@ -33,9 +33,11 @@ def test_an_accepted_patch_survives_png(tmp_path):
     assert load_patch(tmp_path / "patch.png").equal(patch)
 
 
-def test_a_patch_file_is_not_stretched(tmp_path):
+def test_a_patch_file_is_not_stretched_and_a_sliver_is_refused(tmp_path):
     Image.new("RGB", (8, 6)).save(tmp_path / "wide.png")
-    with pytest.raises(UserError, match=r"wide\.png is 8 x 6"):
+    assert load_patch(tmp_path / "wide.png").shape == (3, 6, 8)
+    Image.new("RGB", (25, 6)).save(tmp_path / "wide.png")
+    with pytest.raises(UserError, match=r"wide\.png is 25 x 6"):
         load_patch(tmp_path / "wide.png")
 
 
