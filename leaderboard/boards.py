@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from patchbench.attacks import REQUIRED, SPREAD_OVER_SEEDS
+from patchbench.benchmark.config.registry import Entry
 from patchbench.benchmark.config.settings import POSITIONS, Position
 from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.core.errors import UserError
@@ -19,6 +20,7 @@ from patchbench.benchmark.scoring.flags import (
     ZERO_GRADIENT,
 )
 from patchbench.benchmark.scoring.records import Protocol, Record
+from patchbench.defenses import DEFENSES
 from patchbench.leaderboard.comparison import ap, by_defense, flags_among, interval, lowest
 
 
@@ -49,6 +51,16 @@ class Row:
         return (
             0 if not self.unranked else 1 if self.runs and self.unranked.startswith("lacks") else 2
         )
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        """Those of its layers that are built in."""
+        parts = Spec.parse_stack(self.clean.defense).parts
+        return [entry for part in parts if (entry := DEFENSES.built_in.get(part.name))]
+
+    @property
+    def is_our_variant(self) -> bool:
+        return any(entry.paper and entry.paper.departure for entry in self.entries)
 
     def is_called(self, text: str) -> bool:
         """By what a board shows, or by any name that it was run under."""

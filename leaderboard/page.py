@@ -8,10 +8,8 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image
 
-from patchbench.benchmark.config.specs import Spec
 from patchbench.benchmark.data.boxes import SIZES
 from patchbench.benchmark.data.files import ImageFile
-from patchbench.defenses import DEFENSES
 from patchbench.leaderboard.boards import Board, Row
 from patchbench.leaderboard.comparison import interval
 from patchbench.leaderboard.plots import draw_ranking
@@ -57,15 +55,13 @@ def render_html(boards: Iterable[Board], seeds: bool = False) -> str:
 
 def _row(row: Row, board: Board) -> dict[str, object]:
     """What the ranking shows of a row, and what it opens to show."""
-    parts = Spec.parse_stack(row.clean.defense).parts
-    entries = [entry for part in parts if (entry := DEFENSES.built_in.get(part.name))]
     own = max(record.description for record in row.records)
     shown = row.strongest or row.clean
     return {
         "rank": rank_text(row),
         "name": row.name,
-        "description": own or " ".join(entry.summary for entry in entries),
-        "papers": [entry.paper for entry in entries if entry.paper],
+        "description": own or " ".join(entry.summary for entry in row.entries),
+        "papers": [entry.paper for entry in row.entries if entry.paper],
         "lowest": lowest_text(row),
         "interval": span(interval(row.resampled)),
         "clean": number(row.clean.clean_ap),

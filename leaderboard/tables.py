@@ -90,6 +90,10 @@ def board_section(board: Board) -> Section:
         + _RUNS_LEGEND * second
         + _UNRANKED_LEGEND * any(row.unranked for row in board.rows),
     ]
+    if variants := [row.name for row in board.rows if row.is_our_variant]:
+        parts.append(
+            f"Our variants, which depart from their authors' method: {', '.join(variants)}."
+        )
     if fppi := board.protocol.settings["scoring"].get("fppi"):
         rows = [[row.name, *map(number, row.recalls.values())] for row in board.rows]
         parts += [

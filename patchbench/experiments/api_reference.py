@@ -25,6 +25,7 @@ _INTERNAL = {
     "Differentiable": {"split"},
     "Patches": {"accepted"},
     "PerImageAttack": {"key", "afresh"},
+    "PixelPatch": {"alpha"},
     "SeenImage": {"__init__"},
     "Preprocessed": {"split", "members"},
     "Scoring": {"in_format_1"},

@@ -9,6 +9,8 @@ from patchbench.benchmark.core.errors import UserError
 from patchbench.benchmark.scoring.records import read_records
 from patchbench.leaderboard.boards import build_boards
 from patchbench.leaderboard.formats import render
+from patchbench.leaderboard.spreadsheet import render_csv
+from patchbench.leaderboard.tables import board_section
 from tests.helpers import FORMAT_1, record
 
 
@@ -119,3 +121,14 @@ def test_a_damaged_record_is_named_and_not_skipped(tmp_path):
     (tmp_path / "I1.record.json").write_bytes(FORMAT_1.read_bytes()[:-20])
     with pytest.raises(UserError, match=r"I1\.record\.json"):
         read_records([tmp_path])
+
+
+def test_every_format_marks_our_variants():
+    (board,) = boards = build_boards(record(d, "noise", 5) for d in ("jpeg", "jpeg+sac", "mine.py"))
+    assert (
+        "Our variants, which depart from their authors' method: jpeg+sac."
+        in board_section(board).parts
+    )
+    assert [line.rpartition(",")[2] for line in render_csv(boards).splitlines()] == [
+        "our_variant", "False", "True", "False",
+    ]  # fmt: skip
