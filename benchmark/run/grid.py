@@ -27,6 +27,7 @@ from patchbench.benchmark.scoring.records import (
 )
 
 _POINTER = "cell.txt"
+_LONGEST = 40  # Of each name in a folder's.
 
 
 @dataclass(frozen=True)
@@ -144,9 +145,7 @@ def _publish(job: Job, stored: StoredCell, cell: Cell, out: Path) -> CellResult:
     identity = digest(
         defense, first.attack, first.seed, first.defense_fingerprint, first.patch_fingerprint
     )
-    name = (
-        f"{_slug(defense)}-{_slug(Spec.parse(first.attack).heading)}{'-rescored' * first.rescored}"
-    )
+    name = f"{_slug(defense)}-{_slug(Spec.parse(first.attack).heading[:_LONGEST])}{'-rescored' * first.rescored}"
     folder = board_folder(out, first.protocol) / f"{name}-{identity[:8]}"
     for record in records:
         record.defense, record.file = defense, folder / f"{record.split}{SUFFIX}"
@@ -171,4 +170,4 @@ def _uncut(records: Sequence[Record]) -> list[Record]:
 
 
 def _slug(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[-40:]
+    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[-_LONGEST:]

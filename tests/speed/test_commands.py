@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import av
 import pooch
 import pytest
 from PIL import Image
@@ -76,6 +77,8 @@ def test_start_up(time_command, line, status):
         "train --suite inria --defense control --limit 80 --train-steps 20 --out model",
         "data export --suite inria --attack p1 --limit 28 --out patched",
         "data export --suite inria --attack p1 --out patched",
+        "show --suite inria --defense none --attack noise --limit 28",
+        "show --suite inria --defense none --attack noise",
         "check my_defenses.py:blur",
         "check my_defenses.py:blur+sac",
     ],
@@ -100,15 +103,23 @@ def test_cached_grid(time_command, command):
     time_command(line, "A cached INRIA grid of 25 cells", target="under 2 s")
 
 
-@pytest.mark.parametrize(("count", "format_"), [(10, "html"), (1000, "html"), (1000, "markdown")])
-def test_leaderboard(time_command, tmp_path, count, format_):
+@pytest.mark.parametrize("count", [10, 1000])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "leaderboard . --format html",
+        "leaderboard . --format markdown",
+        "compare defense-0 defense-1 .",
+        "plot ranking . --out ranking.pdf",
+    ],
+)
+def test_reading_records(time_command, tmp_path, line, count):
     record = next(r for r in published("inria-*") if r.split == "I1" and r.attack == "adaptive")
     for index in range(count):
         named = {"defense": f"defense-{index // 5}", "attack": f"attack-{index % 5}"}
         varied = record.model_copy(update=named | {"ap": index / 10})
         varied.save(tmp_path / f"{index}.record.json")
-    name = f"leaderboard of {count:,} records, as {format_}"
-    time_command(f"leaderboard . --format {format_}", name, target="under 2 s")
+    time_command(line, f"{line}, on {count:,} records", target="under 2 s")
 
 
 @pytest.mark.parametrize("images", [50, 5000])
@@ -139,6 +150,17 @@ def test_detect(time_command, tmp_path, photographs, count):
         shutil.copy(tmp_path / "0.jpg", tmp_path / f"{index}.jpg")
     files = " ".join(f"{index}.jpg" for index in range(count))
     time_command(f"detect {files}", f"detect on photographs of 12 million pixels: {count}")
+
+
+@pytest.mark.parametrize("count", [10, 100])
+def test_video(time_command, tmp_path, photographs, count):
+    picture = photographs.samples[0].open().resize((1920, 1080))
+    with av.open(tmp_path / "walk.mp4", "w") as file:
+        video = file.add_stream("mpeg4", 25, width=1920, height=1080)
+        for _ in range(count):
+            file.mux(video.encode(av.VideoFrame.from_image(picture)))
+        file.mux(video.encode())
+    time_command("detect walk.mp4", f"detect on {count} frames of 1080p")
 
 
 @pytest.mark.parametrize("side", [48, 2048])

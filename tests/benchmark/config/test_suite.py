@@ -54,6 +54,7 @@ def test_a_mistake_names_the_file_and_the_key(tmp_path, text, complaint):
                 "hiding",
                 "decoy",
                 "search",
+                *("natural", "tsea", "texture", "appear", "per-image"),
                 "p0",
                 "p1",
             ],

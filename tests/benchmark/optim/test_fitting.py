@@ -6,7 +6,9 @@ import torch
 from torch.nn.functional import cosine_similarity
 
 from patchbench.attacks.thys import OBJECTIVES
+from patchbench.benchmark import SHIPPED
 from patchbench.benchmark.core.errors import UserError
+from patchbench.benchmark.detectors.weights import load_yolov2
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.optim import checkpoint
 from patchbench.benchmark.optim.losses import Objective
@@ -126,11 +128,12 @@ def test_whatever_decides_a_patch_is_in_its_key(m0, make_context, tmp_path):
     assert base.fit_patch(copy.deepcopy(m0), P_OBJ).history == fits[0].history
 
 
-def test_several_detectors_give_the_mean_of_their_gradients(m0, make_context):
-    context, other = make_context(scoring={"image_size": 96}), m0.with_class("other")
-    other.head.weight.data.neg_()
+def test_several_detectors_have_an_equal_say(m0, make_context):
+    context = make_context(scoring={"image_size": 96})
+    other = load_yolov2(SHIPPED / "m2.safetensors")
     one, two, both = (
         gradient(fitter(each, context, "cpu", torch.float32)) for each in (m0, other, [m0, other])
     )
-    torch.testing.assert_close(both, (one + two) / 2)
+    length = (one.norm() + two.norm()) / 2
+    torch.testing.assert_close(both, length * (one / one.norm() + two / two.norm()) / 2)
     assert not torch.allclose(one, two)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageDraw
+from PIL import ExifTags, Image, ImageDraw
 
 from patchbench.benchmark.config.settings import PROTOCOLS, Threat
 from patchbench.benchmark.core.errors import UserError
@@ -64,6 +64,22 @@ def test_alpha_is_the_outline_whatever_colour_lies_under_it(tmp_path):
     black, red = (pasted(disc(tmp_path / "a.png", under)) for under in ((0, 0, 0), (255, 0, 0)))
     assert black.equal(red)
     assert black.sum() == pytest.approx(math.pi * 20**2, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("a.png", "LA"), ("a.png", "P"), ("a.webp", "RGBA"), ("a.tif", "RGBA"), ("a.gif", "RGBA")],
+)
+def test_an_outline_is_read_however_it_was_saved(name, mode, tmp_path):
+    clean = disc(tmp_path / "clean.png", (0, 0, 0))
+    Image.open(tmp_path / "clean.png").convert(mode).save(tmp_path / name, lossless=True)
+    assert read_picture(tmp_path / name).equal(clean)
+
+
+def test_a_phones_sideways_photograph_is_read_upright(tmp_path):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (60, 20)).save(tmp_path / "a.jpg", exif=exif)
+    assert read_picture(tmp_path / "a.jpg").shape == (3, 60, 20)
 
 
 @pytest.mark.parametrize("shape", [(999, 999), (1500, 400), (300, 1100)])
