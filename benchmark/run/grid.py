@@ -145,7 +145,8 @@ def _publish(job: Job, stored: StoredCell, cell: Cell, out: Path) -> CellResult:
     identity = digest(
         defense, first.attack, first.seed, first.defense_fingerprint, first.patch_fingerprint
     )
-    name = f"{_slug(defense)}-{_slug(Spec.parse(first.attack).heading[:_LONGEST])}{'-rescored' * first.rescored}"
+    attack = Spec.parse(first.attack).heading[:_LONGEST]
+    name = f"{_slug(defense)}-{_slug(attack)}{'-rescored' * first.rescored}"
     folder = board_folder(out, first.protocol) / f"{name}-{identity[:8]}"
     for record in records:
         record.defense, record.file = defense, folder / f"{record.split}{SUFFIX}"

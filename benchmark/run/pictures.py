@@ -132,7 +132,7 @@ def draw_lost(
         axes.set_axis_off()
     figure.suptitle(
         f"{len(lost)} of the {seen.found_clean.sum()} found clean are lost, at a threshold of "
-        f"{seen.threshold:.2g}. {len(shown)} are shown, each with their size and score."
+        f"{seen.threshold:.3g}. {len(shown)} are shown, each with their size and score."
     )
     _add_key(figure, target, seen.threshold, "outside lower center")
     return figure
@@ -163,7 +163,7 @@ def _colours(target: str) -> dict[str, str]:
 
 
 def _add_key(figure: Figure, target: str, threshold: float, place: Any) -> None:
-    key = {f"{name} found, score ≥ {threshold:.2g}": c for name, c in _colours(target).items()}
+    key = {f"{name} found, score ≥ {threshold:.3g}": c for name, c in _colours(target).items()}
     key[f"{target} labelled"] = YELLOW
     handles = [Swatch(color=colour, label=label) for label, colour in key.items()]
     figure.legend(handles=handles, loc=place, ncols=3, frameon=False)

@@ -15,6 +15,7 @@ from patchbench.benchmark.core.errors import UserError
 from patchbench.benchmark.data.sources import open_source
 from patchbench.benchmark.detectors.darknet_layers import Shortcut
 from patchbench.benchmark.detectors.networks import Residual
+from patchbench.benchmark.detectors.preprocessed import Preprocessed
 from patchbench.benchmark.methods import gradient_attack
 from patchbench.benchmark.methods.contracts import Victim
 from patchbench.benchmark.methods.evaluation import evaluate
@@ -72,6 +73,17 @@ def test_it_beats_its_control(outcome, attack, control):
 
 def test_appear_makes_false_people_where_noise_does_not(outcome):
     assert outcome("appear")[1] > outcome("noise:on=background")[1] + 50
+
+
+@pytest.mark.parametrize("name", ["texture", "natural", "appear", "tsea"])
+def test_each_is_fitted_through_a_defense_that_has_no_gradient(name, m0, make_context, monkeypatch):
+    monkeypatch.setattr(gradient_attack, "_FEWEST_TO_SHARE", 0)
+    rounding = Preprocessed(m0, lambda images: (4 * images).round() / 4, "rounding")
+    attack, context = make_attack(ATTACKS, ATTACKS.parse(name)), make_context(**TINY)
+    made = attack.fit(Victim(m0, rounding), context)
+    assert made.history.surrogate
+    assert not made.without_gradient
+    assert made.position == {"texture": "torso", "appear": "background"}.get(name, "person")
 
 
 def test_natural_keeps_its_pictures_shape_and_outline_and_its_bound(

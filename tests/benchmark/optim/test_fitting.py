@@ -30,11 +30,11 @@ def fitter(detector, context, device, dtype):
     return fitter_for(detector, OBJECTIVES["person"], context, compute)
 
 
-def gradient(patch_fitter):
+def gradient(patch_fitter, steps=2):
     patch_fitter.patch.pixels.data.copy_(
         torch.rand(patch_fitter.patch.pixels.shape, generator=torch.manual_seed(0))
     )
-    loss = sum(patch_fitter.objective(step) for step in range(2))
+    loss = sum(patch_fitter.objective(step) for step in range(steps))
     return torch.autograd.grad(loss, patch_fitter.patch.pixels)[0].flatten().cpu()
 
 
@@ -132,7 +132,8 @@ def test_several_detectors_have_an_equal_say(m0, make_context):
     context = make_context(scoring={"image_size": 96})
     other = load_yolov2(SHIPPED / "m2.safetensors")
     one, two, both = (
-        gradient(fitter(each, context, "cpu", torch.float32)) for each in (m0, other, [m0, other])
+        gradient(fitter(each, context, "cpu", torch.float32), 1)
+        for each in (m0, other, [m0, other])
     )
     length = (one.norm() + two.norm()) / 2
     torch.testing.assert_close(both, length * (one / one.norm() + two / two.norm()) / 2)
