@@ -180,6 +180,7 @@ class Training(Settings):
     weight_decay: NonNegativeFloat = 0.05
     freeze_early: bool = True
     i0_repeats: Annotated[int, Field(ge=0, le=REPEATS)] = 2
+    zoom: Annotated[float, Field(ge=0.25, le=4)] = 1
 
     @property
     def steps(self) -> int:

@@ -16,10 +16,11 @@ _MIN_VISIBLE = 0.4
 _LUMA = np.array([0.299, 0.587, 0.114])
 
 
-def random_view(frame: Frame, size: int, rng: np.random.Generator) -> Frame:
-    """A `size` x `size` view. An object that is mostly cut off is marked as ignored."""
+def random_view(frame: Frame, size: int, rng: np.random.Generator, zoom: float = 1) -> Frame:
+    """A `size` x `size` view, in which the image's long side is about `zoom` times as long. An
+    object that is mostly cut off is marked as ignored."""
     extent = np.array(frame.pixels.shape[:0:-1])
-    zoom = np.exp(rng.uniform(*np.log(_ZOOM))) * size / extent.max()
+    zoom *= np.exp(rng.uniform(*np.log(_ZOOM))) * size / extent.max()
     zoomed = np.maximum(1, (extent * zoom * _STRETCH ** rng.uniform(-1, 1, 2)).astype(int))
     shift = ((size - zoomed) * rng.random(2)).astype(int)
 

@@ -94,7 +94,7 @@ def train(
         for seen in range(number * recipe.batch, (number + 1) * recipe.batch):
             epoch, place = divmod(seen, len(data.samples))
             frame = data.load(data.samples[order(epoch)[place]], rng)
-            frames.append(random_view(frame, sizes[step], rng))
+            frames.append(random_view(frame, sizes[step], rng, recipe.zoom))
         return _Batch(stack_bytes(frames), [frame.truth for frame in frames], rng)
 
     checkpoint, batches = Checkpoint(folder, model.state_dict(), optimiser), None

@@ -17,6 +17,7 @@ from patchbench.attacks.adaptive.routes import Route
 from patchbench.attacks.adaptive.starts import resized
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.devices.compute import upload
+from patchbench.benchmark.threat.patches import Patch, for_each_size
 from patchbench.defenses.hardened.places import Places
 
 SIDE = 64
@@ -29,8 +30,9 @@ ROUTES = (
 _SIDE_BOUNDS = 26, 42  # In the image, between the patches of far, middle and near people.
 _SIZES = len(_SIDE_BOUNDS) + 1
 _KINDS = len(ROUTES) * _SIZES
-_GENERATIONS = 32  # Of each kind. The first is the live one.
-_SOURCES = 0.4, 0.3, 0.1, 0.2  # Live, retired, cut from a photograph, and from `adaptive`.
+_GENERATIONS = 16  # Of each kind. The first is the live one.
+_SOURCES = 0.45, 0.4, 0.15  # Live, retired, and cut from a photograph.
+_BLOTCHES = 0.15  # The share of slots that start as these, and not as a known patch.
 _LIFETIME = 120
 _PULL = 0.5
 
@@ -47,40 +49,33 @@ class Pool(nn.Module):
     """A slot's number says which size of person, and which route, its patch is for."""
 
     patches: Tensor
-    fed: Tensor
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, known: Sequence[Patch], seed: int) -> None:
         super().__init__()
-        rng, count = stream("pool", seed), _GENERATIONS * _KINDS
-        blotches = (rng.random((3, *[2 ** (slot % 7)] * 2), np.float32) for slot in range(count))
-        patches = torch.stack([resized(torch.from_numpy(each), SIDE) for each in blotches])
-        contrast = torch.from_numpy(rng.random((count, 1, 1, 1), np.float32) ** 2)
-        self.register_buffer("patches", 0.5 + contrast * (patches - 0.5))
-        self.register_buffer("fed", torch.zeros(0, 3, SIDE, SIDE))
+        rng = stream("pool", seed)
 
-    def feed(self, patches: Sequence[Sequence[Tensor]]) -> None:
-        """Keep these as they are: as many for each size of person."""
-        new = [resized(patch[:3], SIDE) for sizes in zip(*patches, strict=True) for patch in sizes]
-        self.fed = torch.cat([self.fed, torch.stack(new).to(self.fed)])
+        def start(slot: int) -> Tensor:
+            if rng.random() < _BLOTCHES:
+                blotches = rng.random((3, *[2 ** (slot % 7)] * 2), np.float32)
+                return 0.5 + rng.random() * (torch.from_numpy(blotches) - 0.5)
+            return for_each_size(known[rng.integers(len(known))])[slot % _KINDS // len(ROUTES)][:3]
+
+        starts = [resized(start(slot), SIDE) for slot in range(_GENERATIONS * _KINDS)]
+        self.register_buffer("patches", torch.stack(starts))
 
     def draw(self, places: Places, images: Tensor, rng: np.random.Generator) -> Drawn:
-        count, fed = len(places.image), len(self.fed) // _SIZES
-        size = np.digitize(places.sides.mean(1), _SIDE_BOUNDS)
+        count, size = len(places.image), np.digitize(places.sides.mean(1), _SIDE_BOUNDS)
         routes = rng.integers(len(ROUTES), size=count)
-        shares = np.multiply(_SOURCES, [1, 1, 1, fed > 0])
-        source = rng.choice(len(shares), count, p=shares / shares.sum())
+        source = rng.choice(len(_SOURCES), count, p=_SOURCES)
         generation = np.where(source == 0, 0, rng.integers(1, _GENERATIONS, count))
         slots = generation * _KINDS + size * len(ROUTES) + routes
 
         cuttings = _cuttings(places, images, rng)
         self._renew(cuttings, rng)
-        shelves = self.patches, cuttings, self.fed
         cut = len(self.patches) + rng.integers(len(cuttings), size=count)
-        given = (
-            len(self.patches) + len(cuttings) + size + _SIZES * rng.integers(fed or 1, size=count)
-        )
-        chosen = upload(np.choose(source, [slots, slots, cut, given]), images.device)
-        return Drawn(torch.cat(shelves)[chosen], routes, np.where(source < 2, slots, -1))
+        chosen = upload(np.where(source < 2, slots, cut), images.device)
+        pictures = torch.cat([self.patches, cuttings])[chosen]
+        return Drawn(pictures, routes, np.where(source < 2, slots, -1))
 
     def pull(self, slots: np.ndarray, moves: Tensor) -> None:
         """Move each slot's patch towards where its copies went."""
@@ -95,7 +90,7 @@ class Pool(nn.Module):
             retired = kind + _KINDS * int(rng.integers(1, _GENERATIONS))
             starts = self.patches[retired].clone(), cuttings[kind % len(cuttings)], 0.5
             self.patches[retired] = self.patches[kind]
-            self.patches[kind] = starts[rng.choice(len(starts), p=(0.45, 0.4, 0.15))]
+            self.patches[kind] = starts[rng.choice(len(starts), p=(0.6, 0.3, 0.1))]
 
 
 def _cuttings(places: Places, images: Tensor, rng: np.random.Generator) -> Tensor:

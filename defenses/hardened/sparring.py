@@ -1,10 +1,11 @@
 """A detector together with its attacker, in the form that the shared training loop takes."""
 
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import softplus
 from torchvision.ops import box_iou
 
@@ -18,6 +19,7 @@ from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.devices.compute import upload
 from patchbench.benchmark.optim.losses import COVERS, HIDDEN, among, soft_maximum
 from patchbench.benchmark.optim.training import Coach
+from patchbench.benchmark.threat.patches import Patch
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 from patchbench.defenses.hardened.overlay import Overlay
 from patchbench.defenses.hardened.places import Places, draw_places, log_uniform
@@ -28,26 +30,48 @@ _SMOOTH, _GREY = 0.25, 0.1  # The shares of the patches that are shown so.
 _WEIGHTS = np.array([(route.hide, route.move, route.false) for route in ROUTES])
 
 
-class Sparring(Coach):
+class Steady(Coach):
+    """Keeps batch norm's statistics. Batches are small, and an attacker meets the stored ones."""
+
+    family = "Steady"
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.eval()
+        return self
+
+    def loss(self, images: Tensor, truths: Sequence[Truth]) -> Tensor:
+        return self.detector.loss(images, truths)
+
+
+class Sparring(Steady):
     """Each batch wears patches from the pool, which take `attack_steps` against the detector
     before it learns from them. Those steps also move every other pixel, by at most `noise`."""
 
     family = "Sparring"
 
     def __init__(
-        self, detector: Trainable, threat: Threat, attack_steps: int, noise: float, seed: int
+        self,
+        detector: Trainable,
+        threat: Threat,
+        known: Sequence[Patch],
+        attack_steps: int,
+        noise: float,
+        seed: int,
     ) -> None:
         super().__init__(detector)
-        self.pool = Pool(seed)
+        self.pool = Pool(known, seed)
         self._threat, self._attack_steps, self._noise = threat, attack_steps, noise
         self.identity = digest(threat.target, threat.scale, threat.lift, attack_steps, noise)
 
     def loss(self, images: Tensor, truths: Sequence[Truth]) -> Tensor:
         rng, extent = np.random.default_rng(np.random.randint(1 << 31)), images.shape[:1:-1]
         places = draw_places(truths, extent, self._threat, rng)
-        self.detector.eval()
+        self.eval()
         patched = self.attacked(images, truths, places, rng)
-        self.detector.train()
+        self.train()
         if PATCH_CLASS in self.classes:
             windows = places.windows(extent)
             truths = [

@@ -24,6 +24,7 @@ from patchbench.defenses.hardened.sparring import Sparring
 from patchbench.defenses.pbcat import Perturbed
 
 CPU = Compute(torch.device("cpu"), torch.float32)
+KNOWN = [torch.full((3, 4, 4), 0.5)]
 TRUTH = Truth.of([Annotation("person", (30, 10, 70, 110)), Annotation("dog", (90, 60, 150, 120))])
 
 
@@ -60,7 +61,7 @@ def test_each_picture_lands_on_its_own_place_and_nowhere_else(seed):
 
 
 def test_the_pool_moves_only_the_patches_that_were_used():
-    pool = Pool(0)
+    pool = Pool(KNOWN, 0)
     pool.patches.fill_(0.5)
     moves = torch.tensor([0.1, 0.3, 0.4]).view(3, 1, 1, 1).expand(3, 3, SIDE, SIDE)
     pool.pull(np.array([7, 7, -1]), moves)
@@ -72,7 +73,9 @@ def test_the_attack_steps_raise_the_detectors_loss(m0, batch):
     losses = []
     for steps in (0, 3):
         with seeded("test"):
-            losses.append(Sparring(copy.deepcopy(m0), Threat(), steps, 0, 0).loss(*batch).item())
+            losses.append(
+                Sparring(copy.deepcopy(m0), Threat(), KNOWN, steps, 0, 0).loss(*batch).item()
+            )
     assert losses[1] > 1.1 * losses[0]
 
 
@@ -92,7 +95,7 @@ def test_pbcats_perturbations_climb_the_loss_within_their_bounds(m0, batch):
 @pytest.mark.parametrize(
     "coach",
     [
-        partial(Sparring, threat=Threat(), attack_steps=1, noise=0.01, seed=0),
+        partial(Sparring, threat=Threat(), known=KNOWN, attack_steps=1, noise=0.01, seed=0),
         partial(Perturbed, batch=2, size=64),
     ],
     ids=["hardened", "pbcat"],
@@ -116,7 +119,7 @@ def test_an_interrupted_training_resumes_with_its_attacker(m0, tmp_path, monkeyp
 def test_the_control_learns_no_patch_class(m0, make_context):
     brief = {"stages": [{"size": 64, "steps": 1}], "batch": 1}
     context = make_context(defense_training=brief, scoring={"image_size": 64}, reduced=True)
-    ours, control = (Hardened(0, patches=given).build(m0, context) for given in (True, False))
+    ours, control = (Hardened(patches=given).build(m0, context) for given in (True, False))
     assert (ours.classes, control.classes) == ((*m0.classes, "patch"), m0.classes)
     assert ours.recipe["training"] == control.recipe["training"]
     assert ours.recipe["start"] == m0.fingerprint() != control.fingerprint()
