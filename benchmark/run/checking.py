@@ -96,7 +96,7 @@ class _Checks:
     def tests(self) -> Iterator[tuple[str, Callable[[], object]]]:
         if self._kind == "attack":
             yield "It loads as an attack", lambda: self._bench.attacker(self._spec)
-            yield "It gives square patches with values in [0, 1]", self._attacks
+            yield "It gives patches with values in [0, 1]", self._attacks
             yield "It runs on CUDA", partial(self._runs_on_cuda, _Checks._patches)
             return
         yield f"It loads as a {self._kind}", lambda: self._subject

@@ -13,9 +13,11 @@ from patchbench.benchmark.data.dataset import Annotation, Truth
 from patchbench.benchmark.data.frames import Frames, stack
 from patchbench.benchmark.data.scenes import drawn_scenes
 from patchbench.benchmark.detectors.randomness import seeded
+from patchbench.benchmark.detectors.weights import Card, save_weights
 from patchbench.benchmark.devices.compute import Compute
 from patchbench.benchmark.optim import checkpoint
 from patchbench.benchmark.optim.training import TrainingSet, train
+from patchbench.defenses import hardened
 from patchbench.defenses.hardened import Hardened
 from patchbench.defenses.hardened.overlay import Overlay
 from patchbench.defenses.hardened.places import draw_places
@@ -123,3 +125,21 @@ def test_the_control_learns_no_patch_class(m0, make_context):
     assert (ours.classes, control.classes) == ((*m0.classes, "patch"), m0.classes)
     assert ours.recipe["training"] == control.recipe["training"]
     assert ours.recipe["start"] == m0.fingerprint() != control.fingerprint()
+
+
+def test_more_rounds_go_on_from_the_shipped_weights(m0, make_context, tmp_path, monkeypatch):
+    brief = {"stages": [{"size": 64, "steps": 1}], "batch": 1}
+    given = {"defense_training": brief, "scoring": {"image_size": 64}, "reduced": True}
+    monkeypatch.setattr(hardened, "_raced", lambda *_: KNOWN)
+    first, both = (Hardened(rounds).build(m0, make_context(**given)) for rounds in (1, 2))
+    monkeypatch.setattr(hardened, "WEIGHTS", tmp_path / "shipped.safetensors")
+    card = Card(body=first.body, classes=first.classes, recipe=first.recipe)
+    save_weights(first, hardened.WEIGHTS, card)
+
+    elsewhere = make_context(store="empty", **given)
+    assert Hardened(1).build(m0, elsewhere).fingerprint() == first.fingerprint()
+    assert (
+        Hardened(2).build(m0, elsewhere).fingerprint() == both.fingerprint() != first.fingerprint()
+    )
+    assert len(list(tmp_path.glob("empty/models/*/weights.safetensors"))) == 1
+    assert Hardened(1, noise=0).build(m0, elsewhere).fingerprint() != first.fingerprint()
