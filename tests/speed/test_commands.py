@@ -117,7 +117,9 @@ def test_reading_records(time_command, tmp_path, line, count):
     record = next(r for r in published("inria-*") if r.split == "I1" and r.attack == "adaptive")
     for index in range(count):
         named = {"defense": f"defense-{index // 5}", "attack": f"attack-{index % 5}"}
-        varied = record.model_copy(update=named | {"ap": index / 10})
+        varied = record.model_copy(
+            update=named | {"ap": index / 10, "defense_fingerprint": named["defense"]}
+        )
         varied.save(tmp_path / f"{index}.record.json")
     time_command(line, f"{line}, on {count:,} records", target="under 2 s")
 
