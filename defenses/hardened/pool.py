@@ -58,7 +58,9 @@ class Pool(nn.Module):
             if rng.random() < _BLOTCHES:
                 blotches = rng.random((3, *[2 ** (slot % 7)] * 2), np.float32)
                 return 0.5 + rng.random() * (torch.from_numpy(blotches) - 0.5)
-            return for_each_size(known[rng.integers(len(known))])[slot % _KINDS // len(ROUTES)][:3]
+            return for_each_size(known[int(rng.integers(len(known)))])[
+                slot % _KINDS // len(ROUTES)
+            ][:3]
 
         starts = [resized(start(slot), SIDE) for slot in range(_GENERATIONS * _KINDS)]
         self.register_buffer("patches", torch.stack(starts))
