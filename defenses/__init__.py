@@ -19,8 +19,7 @@ DEFENSES = Registry(
         ),
         "hardened": Entry(
             "patchbench.defenses.hardened:Hardened",
-            "Ours: training against adapting patches. Trained on demand, so not in `all`.",
-            in_all=False,
+            "Ours: training against patches that keep adapting. Option: rounds.",
         ),
         "m1": Entry(
             "patchbench.defenses.adversarial_training:M1",

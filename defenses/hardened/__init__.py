@@ -66,7 +66,7 @@ class Hardened(Retraining):
 
     def _shipped_rounds(self, origin: dict[str, Any]) -> list[dict[str, Any]]:
         """The recipe of each, if they are the first of ours."""
-        shipped = read_card(WEIGHTS).recipe if WEIGHTS.exists() else {}
+        shipped = read_card(WEIGHTS).recipe
         is_ours = origin.items() <= shipped.items() and len(shipped["rounds"]) <= self._rounds
         return shipped["rounds"] if is_ours else []
 

@@ -15,6 +15,7 @@ from patchbench.benchmark.data.scenes import drawn_scenes
 from patchbench.benchmark.detectors.randomness import seeded
 from patchbench.benchmark.detectors.weights import Card, save_weights
 from patchbench.benchmark.devices.compute import Compute
+from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.optim import checkpoint
 from patchbench.benchmark.optim.training import TrainingSet, train
 from patchbench.defenses import hardened
@@ -143,3 +144,12 @@ def test_more_rounds_go_on_from_the_shipped_weights(m0, make_context, tmp_path, 
     )
     assert len(list(tmp_path.glob("empty/models/*/weights.safetensors"))) == 1
     assert Hardened(1, noise=0).build(m0, elsewhere).fingerprint() != first.fingerprint()
+
+
+def test_the_shipped_weights_serve_with_no_training_for_their_own_target(
+    m0, make_context, monkeypatch
+):
+    monkeypatch.setattr(Context, "train", lambda *_: 1 / 0)
+    assert Hardened().build(m0, make_context()).classes == (*m0.classes, "patch")
+    with pytest.raises(ZeroDivisionError):
+        Hardened().build(m0, make_context(threat={"target": "dog"}))

@@ -128,7 +128,7 @@ def test_a_card_without_hashes_is_checked_by_its_recipe(tmp_path):
 def test_the_shipped_hashes_are_of_the_data_in_the_shipped_cards():
     listed = {s["name"]: s["fingerprint"] for s in json.loads((SHIPPED / "seen.json").read_bytes())}
     cards = [read_card(path) for path in SHIPPED.glob("*.safetensors")]
-    assert [card.recipe["data"] for card in cards] == [listed] * 8
+    assert [card.recipe["data"] for card in cards] == [listed] * 9
 
 
 def test_shipped_weights_refuse_a_copy_of_their_training_data(m0, data_root, saved, make_context):
