@@ -39,9 +39,9 @@ def test_every_route_is_tried_for_each_size_and_none_on_held_out_images(
     assert isinstance(patches, BySize)
     assert {key["data"] for key in keys} == {fitting.fingerprint}
     assert judging_images(context, 0, 1).samples == held_out.samples
-    assert {key["size"] for key in keys} == {0, 1, 2, None}
+    assert {tuple(key["size"]) for key in keys} == {(0,), (1,), (2,), ()}
     for size in range(3):
-        routes = [key["objective"] for key in keys if key["size"] == size]
+        routes = [key["objective"] for key in keys if key["size"] == [size]]
         assert "1 x hiding" in routes
         wanted = "moving boxes", "1.2 x false people", "4 x evasion", "aiming at class 20"
         assert [word for word in wanted if word not in "".join(routes)] == []

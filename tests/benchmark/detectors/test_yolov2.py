@@ -68,9 +68,8 @@ def test_a_new_class_changes_only_the_last_layer(m0, scene):
 def test_m0_ships_in_half_precision_with_the_recipe_of_the_inria_suite():
     assert {t.dtype for t in load_file(M0).values() if t.is_floating_point()} == {torch.float16}
     assert M0.stat().st_size < 8e6
-    assert read_card(M0).recipe["training"] == load_suite("inria").base_training.model_dump(
-        mode="json"
-    )
+    wanted = load_suite("inria").base_training
+    assert type(wanted).model_validate(read_card(M0).recipe["training"]) == wanted
 
 
 def test_m0_reaches_the_papers_ap_on_inria(m0, make_context, data_root):
