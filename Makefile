@@ -9,7 +9,8 @@ DETR := hf:name=facebook/detr-resnet-50
 FASTEST := darknet:cfg=darknet/yolo-fastest-1.1.cfg,weights=darknet/yolo-fastest-1.1.weights,names=darknet/coco.names
 
 .PHONY: demo test lint bench boards publish publish-paper publish-inria publish-pennfudan
-.PHONY: publish-sweep publish-detectors publish-seeds publish-attackers publish-transfer bank reference
+.PHONY: publish-sweep publish-detectors publish-seeds publish-attackers publish-transfer
+.PHONY: publish-hardened bank reference
 
 demo: $(READY)
 	$(CLI) run --defense adyolo --attack whitebox
@@ -32,7 +33,7 @@ bench: $(READY)
 
 # The rest needs PATCHBENCH_DATA, with Yolo-Fastest's files in its darknet/ folder. Each resumes.
 publish: publish-paper publish-inria publish-seeds publish-pennfudan publish-sweep publish-detectors
-	$(MAKE) publish-attackers publish-transfer boards
+	$(MAKE) publish-attackers publish-transfer publish-hardened boards
 
 publish-paper: $(READY)
 	$(CLI) reproduce --suite inria --no-photos --keep --out leaderboard/reproduction
@@ -66,6 +67,20 @@ publish-attackers: $(READY)
 		--out "$(CURDIR)/leaderboard/results"
 	rm -f leaderboard/results/*/*-patch_path_patches-*/patch.png
 
+# Beside its row: five times the budget, and its row's patches where they were not fitted.
+FOUND = $(firstword $(wildcard leaderboard/results/inria-*/hardened-adaptive-*))
+WORN = patch:path=$(FOUND)/patch.png,far=$(FOUND)/patch-far.png,middle=$(FOUND)/patch-middle.png
+HARDENED := $(CLI) run --defense hardened --keep --out leaderboard/hardened
+publish-hardened: $(READY)
+	for other in "inria --threat moved" "inria --threat physical" "inria --scale 0.3" pennfudan; do \
+		$(HARDENED) --attack $(WORN) --suite $$other || exit; \
+	done
+	for defense in none hardened; do \
+		$(CLI) score --data "$$PATCHBENCH_DATA/VOCdevkit/VOC2007/ImageSets/Main/test.txt" \
+			--defense $$defense --ap-rule voc07 || exit; \
+	done
+	$(HARDENED) --suite inria --attack adaptive --steps 10000
+
 publish-transfer: $(READY)
 	cd "$$PATCHBENCH_DATA" && $(CLI) run --suite pennfudan --detector $(DETR) --defense none --keep \
 		--attack "noise,tsea:only='yolov2+$(FASTEST)'" --out "$(CURDIR)/leaderboard/transfer"
@@ -89,7 +104,8 @@ reference: $(READY)
 	$(BIN)/python -m patchbench.experiments.api_reference > docs/api.md
 
 boards: $(READY)
-	for board in leaderboard/results leaderboard/yolo-fastest leaderboard/transfer; do \
+	for board in leaderboard/results leaderboard/yolo-fastest leaderboard/transfer \
+		leaderboard/hardened; do \
 		$(CLI) leaderboard $$board --no-published --out $$board/README.md; \
 	done
 

@@ -25,6 +25,7 @@ SMALL = ("--limit", 3, "--steps", 1)
         ("sweep", "sweep.md", render_sweep),
         ("matrix", "matrix.md", render_matrix),
         ("yolo-fastest", "README.md", lambda records: formats.render(records, "markdown")),
+        ("hardened", "README.md", lambda records: formats.render(records, "markdown")),
         ("transfer", "README.md", lambda records: formats.render(records, "markdown")),
     ],
 )
