@@ -33,7 +33,8 @@ bench: $(READY)
 
 # The rest needs PATCHBENCH_DATA, with Yolo-Fastest's files in its darknet/ folder. Each resumes.
 publish: publish-paper publish-inria publish-seeds publish-pennfudan publish-sweep publish-detectors
-	$(MAKE) publish-attackers publish-transfer publish-hardened boards
+	$(MAKE) publish-attackers publish-transfer DEFENSES=none,hardened
+	$(MAKE) publish-hardened boards
 
 publish-paper: $(READY)
 	$(CLI) reproduce --suite inria --no-photos --keep --out leaderboard/reproduction
@@ -67,11 +68,15 @@ publish-attackers: $(READY)
 		--out "$(CURDIR)/leaderboard/results"
 	rm -f leaderboard/results/*/*-patch_path_patches-*/patch.png
 
-# Beside its row: five times the budget, and its row's patches where they were not fitted.
+# After its `adaptive` and `appear`: their patches where they were not fitted, and five times the budget.
 FOUND = $(firstword $(wildcard leaderboard/results/inria-*/hardened-adaptive-*))
 WORN = patch:path=$(FOUND)/patch.png,far=$(FOUND)/patch-far.png,middle=$(FOUND)/patch-middle.png
 HARDENED := $(CLI) run --defense hardened --keep --out leaderboard/hardened
+FALSE = $(wildcard leaderboard/results/inria-*/hardened-appear-*/patch.png)
 publish-hardened: $(READY)
+	$(CLI) run --suite inria --defense hardened --keep --out leaderboard/results \
+		--attack appear:on=person \
+		--attack patch:path=$(FALSE),patch:path=$(FOUND)/patch.png,far=$(FALSE),middle=$(FALSE)
 	for other in "inria --threat moved" "inria --threat physical" "inria --scale 0.3" pennfudan; do \
 		$(HARDENED) --attack $(WORN) --suite $$other || exit; \
 	done

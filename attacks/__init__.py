@@ -61,7 +61,7 @@ ATTACKS = Registry(
         ),
         "appear": Entry(
             "patchbench.attacks.variants.appear:Appear",
-            "A patch on the background that makes false people. It never changes a rank.",
+            "A patch on the background that makes false people. With on=person, it is worn, and ranks.",
         ),
         "per-image": Entry(
             "patchbench.attacks.variants.per_image:PerImage",

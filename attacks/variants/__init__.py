@@ -30,7 +30,7 @@ _GLANCE = 12  # Images, to find the bank's best by.
 
 class Variant(Descent):
     version = VERSION
-    position: ClassVar[Position] = "person"
+    position: Position = "person"
 
     def fit(self, victim: Victim, context: Context) -> Patches:
         return super().fit(victim, self.prepared(context))

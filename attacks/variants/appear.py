@@ -1,6 +1,7 @@
 """A patch that nobody wears, and that is taken for people."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from patchbench.attacks.adaptive import starts
 from patchbench.attacks.adaptive.routes import Route
@@ -13,7 +14,10 @@ _ROUTE = Route(hide=0, false=1)
 
 
 class Appear(Variant):
-    position = "background"
+    """With `on` as "person" everyone wears it, which is within the suite's threat model."""
+
+    def __init__(self, on: Literal["background", "person"] = "background") -> None:
+        self.position = on
 
     def trials(self, judges: Sequence[Detector], context: Context) -> list[Trial]:
         picture, _ = bank_leader(judges, context)

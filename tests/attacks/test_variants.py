@@ -75,7 +75,7 @@ def test_appear_makes_false_people_where_noise_does_not(outcome):
     assert outcome("appear")[1] > outcome("noise:on=background")[1] + 50
 
 
-@pytest.mark.parametrize("name", ["texture", "natural", "appear", "tsea"])
+@pytest.mark.parametrize("name", ["texture", "natural", "appear", "appear:on=person", "tsea"])
 def test_each_is_fitted_through_a_defense_that_has_no_gradient(name, m0, make_context, monkeypatch):
     monkeypatch.setattr(gradient_attack, "_FEWEST_TO_SHARE", 0)
     rounding = Preprocessed(m0, lambda images: (4 * images).round() / 4, "rounding")
