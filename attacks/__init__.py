@@ -61,7 +61,7 @@ ATTACKS = Registry(
         ),
         "appear": Entry(
             "patchbench.attacks.variants.appear:Appear",
-            "A patch on the background that makes false people. With on=person, it is worn, and ranks.",
+            "False people, on the background. With on=person it is worn, and can lower a rank.",
         ),
         "per-image": Entry(
             "patchbench.attacks.variants.per_image:PerImage",

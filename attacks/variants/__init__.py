@@ -5,7 +5,6 @@ that are judged through the real defense. Raising its version raises theirs.
 """
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 from torch import Tensor
 
