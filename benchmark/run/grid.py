@@ -77,7 +77,8 @@ def run_grid(job: Job, cells: Sequence[Cell], out: Path) -> list[CellResult]:
 
 
 def kept_results(job: Job, cells: Sequence[Cell], out: Path) -> dict[Cell, CellResult]:
-    """Those of the cells that `out` has under the job's settings and seeds, if it keeps them."""
+    """Those of the cells that `out` has under the job's settings and seeds, if it keeps them.
+    An earlier version of a built-in attack is another attack, and earns no rank."""
     named = {(str(cell.defense), str(cell.attack)): cell for cell in cells if not cell.earlier}
     wanted = job.suite, job.seeds.building, job.seeds.fitting
     kept = {}
@@ -87,9 +88,16 @@ def kept_results(job: Job, cells: Sequence[Cell], out: Path) -> dict[Cell, CellR
             first = records[0]
             cell = named.get((first.defense, first.attack))
             suite = Suite.model_validate(first.protocol.settings)  # It gains any later settings.
-            if cell and (suite, first.build_seed, first.seed) == wanted:
+            if cell and (suite, first.build_seed, first.seed) == wanted and _is_current(first, job):
                 kept[cell] = CellResult(records, cached=True, folder=folder)
     return kept
+
+
+def _is_current(record: Record, job: Job) -> bool:
+    attack = Spec.parse(record.attack)
+    if attack.name not in job.attacks.built_in:
+        return True
+    return bool(record.attack_version == job.attacks.resolve(attack).version)
 
 
 def board_folder(out: Path, protocol: Protocol) -> Path:
