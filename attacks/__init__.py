@@ -29,7 +29,7 @@ ATTACKS = Registry(
         ),
         "known": Entry(
             "patchbench.attacks.adaptive.known:Known",
-            "The strongest of our shipped patches for each size of person, with no fitting.",
+            "The strongest of our shipped patches, with no fitting. Option: results=FOLDER.",
         ),
         "adaptive": Entry(
             "patchbench.attacks.adaptive:Adaptive",

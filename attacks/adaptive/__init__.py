@@ -1,6 +1,6 @@
 """The adaptive attack: one frozen recipe, with nothing to tune.
 
-For each size of person, a dozen runs from different starts and by different routes compete through
+For each size of person, thirteen runs from different starts and by different routes compete through
 the real defense, and the budget goes to those that lead. Changing anything in this package, or
 in the bank, means raising `VERSION`.
 """
@@ -14,8 +14,8 @@ from torch import Tensor
 
 from patchbench.attacks.adaptive import starts
 from patchbench.attacks.adaptive.bank import Entry, read_bank
-from patchbench.attacks.adaptive.known import judging_images, leaders
-from patchbench.attacks.adaptive.routes import Route
+from patchbench.attacks.adaptive.known import JUDGING_IMAGES, judge, judging_images, leaders
+from patchbench.attacks.adaptive.routes import APPEARING, Route
 from patchbench.benchmark.config.settings import Fitting
 from patchbench.benchmark.core.hashing import stream
 from patchbench.benchmark.core.progress import track
@@ -23,33 +23,35 @@ from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Patches, Victim
 from patchbench.benchmark.methods.gradient_attack import GradientAttack
-from patchbench.benchmark.methods.tallies import strongest_first, tallied
+from patchbench.benchmark.methods.tallies import strongest_first
 from patchbench.benchmark.optim.fitting import History
 from patchbench.benchmark.threat.patches import BySize, for_each_size
 from patchbench.benchmark.threat.placement import PATCH_CLASS
 
-VERSION = 2
+VERSION = 3
 
 
 class _Round(NamedTuple):
-    """The best `runs` go on, of which `fresh` did not start from the bank: such a run is behind at
-    first, and may end ahead. Each gets a `share` of the suite's steps, at `pace` times its rate,
-    and is then judged on some `images`."""
+    """The best `runs` go on. Some are behind at first and may end ahead, so places are kept for
+    `appearing` runs, which only make false people, and for `fresh` ones, which did not start from
+    the bank. Each gets a `share` of the suite's steps, at `pace` times its rate, and is then judged
+    on some `images`. With `final`, each may be the result."""
 
     runs: int | None
+    appearing: int
     fresh: int
     share: float
     pace: float
     images: int
+    final: bool = False
 
 
 _ROUNDS = (
-    _Round(None, 0, 0.03, 1, 32),
-    _Round(5, 2, 0.06, 1, 64),
-    _Round(2, 0, 0.15, 0.8, 96),
-    _Round(1, 0, 0.2, 0.4, 0),
+    _Round(None, 0, 0, 0.03, 1, 32),
+    _Round(6, 1, 2, 0.06, 1, 64),
+    _Round(2, 1, 0, 0.15, 0.8, 96, final=True),
+    _Round(1, 0, 0, 0.2, 0.4, 0, final=True),
 )
-_FINAL_IMAGES = 160
 _PIXELS_ACROSS = 0.38, 0.58, 0.77  # A patch's side for each size, over `scale` x `image_size`.
 _BOLD, _STEADY, _GENTLE = 0.25, 0.1, 0.025
 _FIRST_RUN = 10_000  # Clear of the runs that defenses are trained on.
@@ -95,7 +97,7 @@ class Race:
             self._fitted_on = context.i0
 
     def finalists(self, bank: Sequence[Entry]) -> list[list[Run]]:
-        """For each size, strongest first: the bank's best, and the leaders of the later rounds."""
+        """For each size, strongest first: the bank's best, and the runs of the last rounds."""
         best = leaders(bank, self._defended, self._context)
         pools = [self._first_runs(size, best) for size in range(len(best))]
         finalists = [
@@ -107,11 +109,11 @@ class Race:
             pools = [[] for _ in pools]
             for run, size in track(runs, f"Round {number + 1} of {len(_ROUNDS)}", len(runs)):
                 pools[size].append(self.advanced(run, size, plan.share, plan.pace, number))
+            if plan.final:
+                finalists = [so_far + pool for so_far, pool in zip(finalists, pools, strict=True)]
             if plan.images:
                 pools = self.judged(pools, plan.images)
-            if number:
-                finalists = [[*so_far, p[0]] for so_far, p in zip(finalists, pools, strict=True)]
-        return self.judged(finalists, _FINAL_IMAGES, exact=True)
+        return self.judged(finalists, JUDGING_IMAGES, exact=True)
 
     def side(self, size: int) -> int:
         suite = self._context.suite
@@ -131,7 +133,7 @@ class Race:
         """Each size's runs, strongest first. One of each size is worn at a time."""
         context = self._context
         worn = [BySize(*(run.patch for run in row)) for row in zip(*pools, strict=True)]
-        tallies = tallied(worn, self._defended, judging_images(context, 0, count), context, exact)
+        tallies = judge(worn, self._defended, judging_images(context, 0, count), context, exact)
         orders = strongest_first(list(zip(*tallies, strict=True)), context.suite.scoring)
         return [[pool[i] for i in order] for pool, order in zip(pools, orders, strict=True)]
 
@@ -154,6 +156,7 @@ class Race:
             Run(starts.flat(side), _HIDE, _BOLD, fresh=True),
             Run(starts.flat(side), self._toward_a_class(size), _STEADY, fresh=True),
             Run(starts.two_people(side, seed), FALSE_PEOPLE, _STEADY, fresh=True),
+            Run(starts.two_people(side, seed), APPEARING._replace(evade=1), _STEADY),
         ]
 
     def _continued(self, entry: Entry, size: int) -> Run:
@@ -173,5 +176,6 @@ class Race:
 
 
 def _going_on(strongest_first: list[Run], plan: _Round) -> list[Run]:
-    fresh = [run for run in strongest_first if run.fresh][: plan.fresh]
-    return (fresh + [run for run in strongest_first if run not in fresh])[: plan.runs]
+    kept = [run for run in strongest_first if not run.route.hide][: plan.appearing]
+    kept += [run for run in strongest_first if run.fresh][: plan.fresh]
+    return (kept + [run for run in strongest_first if run not in kept])[: plan.runs]

@@ -7,7 +7,9 @@ from pydantic import BaseModel
 
 from patchbench.attacks.adaptive.routes import Route
 from patchbench.benchmark import SHIPPED
+from patchbench.benchmark.core.errors import UserError
 from patchbench.benchmark.core.store import write_atomically
+from patchbench.benchmark.scoring.records import record_files
 from patchbench.benchmark.threat.patches import Patch, load_saved, save_patch
 
 FOLDER = SHIPPED / "bank"
@@ -35,6 +37,14 @@ def read_bank(folder: Path = FOLDER) -> list[Entry]:
         )
         for file in sorted(folder.glob("[!.]*.json"))
     ]
+
+
+def read_results(folder: Path) -> list[Entry]:
+    """The patch of each cell under a folder of results, as a bank."""
+    files = [file for file in sorted(folder.rglob("patch.png")) if record_files(file.parent)]
+    if not files:
+        raise UserError(f"No results under {folder} have a patch. Name the --out of a run.")
+    return [Entry(file.parent.name, load_saved(file), Origin(against="")) for file in files]
 
 
 def add_to_bank(entry: Entry, folder: Path) -> None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from patchbench.attacks.adaptive.bank import Entry, read_bank
+from patchbench.attacks.adaptive.bank import Entry, read_bank, read_results
 from patchbench.benchmark.data.boxes import SIZES
 from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.detectors.base import Detector
@@ -13,20 +14,28 @@ from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.contracts import Attack, Patches, Victim
 from patchbench.benchmark.methods.same_order import sharing_with_undefended
 from patchbench.benchmark.methods.tallies import Tally, strongest_first, tallied
-from patchbench.benchmark.threat.patches import BySize, for_each_size
+from patchbench.benchmark.methods.unlabelled import unlabelled_people
+from patchbench.benchmark.threat.patches import BySize, Patch, for_each_size
 
 LEADERS = 3
 # In each round, this many patches of each size are scored on this many more images.
 _ROUNDS = (None, 16), (16, 16), (6, 48), (LEADERS, 80)
+JUDGING_IMAGES = sum(images for _, images in _ROUNDS)
 _TRANSPARENT = torch.zeros(4, 2, 2)
 
 
 class Known(Attack):
+    """With `results`, the patches of the cells under that folder stand in for the bank."""
+
+    version = 2
     hiding_only = False
+
+    def __init__(self, results: Path | None = None) -> None:
+        self._bank = read_results(results) if results else read_bank()
 
     def fit(self, victim: Victim, context: Context) -> Patches:
         def choose(victim: Victim) -> Patches:
-            best = leaders(read_bank(), victim.defended, context, self.hiding_only)
+            best = leaders(self._bank, victim.defended, context, self.hiding_only)
             return Patches([_worn([entries[0] for entries in best])])
 
         return sharing_with_undefended(choose, victim, context)
@@ -50,9 +59,9 @@ def leaders(
         if not (images := judging_images(context, seen, seen + more)).samples:
             continue
         worn = [_worn([entry for entry, _ in row]) for row in zip(*pools, strict=True)]
-        tallies, seen = tallied(worn, defended, images, context, exact=False), seen + more
+        tallies, seen = judge(worn, defended, images, context), seen + more
         if hiding_only:
-            (clean,) = tallied([_TRANSPARENT], defended, images, context, exact=False)
+            (clean,) = judge([_TRANSPARENT], defended, images, context)
             tallies = [
                 [replace(own, false=plain.false) for own, plain in zip(sizes, clean, strict=True)]
                 for sizes in tallies
@@ -67,6 +76,18 @@ def leaders(
         orders = strongest_first([[t for _, t in pool] for pool in pools], context.suite.scoring)
         pools = [[pool[i] for i in order] for pool, order in zip(pools, orders, strict=True)]
     return [[entry for entry, _ in pool] for pool in pools]
+
+
+def judge(
+    patches: Sequence[Patch],
+    defended: Detector,
+    images: Dataset,
+    context: Context,
+    exact: bool = False,
+) -> list[list[Tally]]:
+    """Their tallies on some of the judging images, as if those were labelled in full."""
+    unlabelled = unlabelled_people(defended, judging_images(context, 0, JUDGING_IMAGES), context)
+    return tallied(patches, defended, images, context, exact, unlabelled)
 
 
 def judging_images(context: Context, start: int, stop: int) -> Dataset:

@@ -18,11 +18,11 @@ _FALSE_PER_PATCH = 3
 
 
 class Route(NamedTuple):
-    """Each hides people. The weights say what else it does.
+    """The weights say what a route does.
 
-    `move` shifts or shrinks a person's boxes until they miss. `false` raises boxes on each patch
-    that match nobody, which also splits its wearer's. `evade` lowers the defense's own measure.
-    `toward` is a class to have the person's boxes called.
+    `hide` lowers each person's score. `move` shifts or shrinks their boxes until they miss. `false`
+    raises boxes on each patch that match nobody, which also splits its wearer's. `evade` lowers the
+    defense's own measure. `toward` is a class to have the person's boxes called.
     """
 
     move: bool = False
@@ -56,6 +56,9 @@ class Route(NamedTuple):
             called = found.class_log_probabilities[..., self.toward][places]
             loss = loss - 0.3 * (logits.detach().softmax(1) * called).sum() / max(1, len(logits))
         return loss
+
+
+APPEARING = Route(hide=0, false=1)
 
 
 def still_counting(overlaps: Tensor) -> Tensor:

@@ -1,14 +1,14 @@
 """The literature's other attackers. Each has one patch for everyone, under rules of its own.
 
 They meet a defense as `adaptive` does: by its routes, on the order of scores, from several starts
-that are judged through the real defense. Raising its version raises theirs.
+that are judged through the real defense. Changing the bank or a route raises their version.
 """
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from patchbench.attacks.adaptive import VERSION, starts
+from patchbench.attacks.adaptive import starts
 from patchbench.attacks.adaptive.bank import read_bank
 from patchbench.attacks.adaptive.routes import Route
 from patchbench.benchmark.config.settings import Position
@@ -28,7 +28,7 @@ _GLANCE = 12  # Images, to find the bank's best by.
 
 
 class Variant(Descent):
-    version = VERSION
+    version = 2
     position: Position = "person"
 
     def fit(self, victim: Victim, context: Context) -> Patches:

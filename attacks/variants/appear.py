@@ -1,16 +1,14 @@
-"""A patch that nobody wears, and that is taken for people."""
+"""A patch that is taken for people. It lies on the background, or everyone wears it."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 from patchbench.attacks.adaptive import starts
-from patchbench.attacks.adaptive.routes import Route
+from patchbench.attacks.adaptive.routes import APPEARING
 from patchbench.attacks.variants import STEADY, Variant, bank_leader, restricted
 from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.gradient_attack import Trial
-
-_ROUTE = Route(hide=0, false=1)
 
 
 class Appear(Variant):
@@ -23,7 +21,7 @@ class Appear(Variant):
         picture, _ = bank_leader(judges, context)
         drawn = starts.two_people(context.suite.fitting.resolution, context.seed)
         return [
-            Trial(_ROUTE.objective, picture, STEADY),
-            Trial(_ROUTE._replace(evade=1).objective, drawn, STEADY),
-            *restricted(picture, _ROUTE),
+            Trial(APPEARING.objective, picture, STEADY),
+            Trial(APPEARING._replace(evade=1).objective, drawn, STEADY),
+            *restricted(picture, APPEARING),
         ]

@@ -17,12 +17,13 @@ from patchbench.benchmark.config.settings import Scoring
 from patchbench.benchmark.core.progress import track
 from patchbench.benchmark.core.provenance import code_digest
 from patchbench.benchmark.core.store import write_atomically
-from patchbench.benchmark.data.boxes import SIZES, size_of
+from patchbench.benchmark.data.boxes import SIZES, iou, size_of
 from patchbench.benchmark.data.dataset import Dataset
 from patchbench.benchmark.detectors.base import Detector
 from patchbench.benchmark.methods.context import Context
 from patchbench.benchmark.methods.evaluation import detect_all, evaluation_key, scored_footprint
 from patchbench.benchmark.methods.steps import Cost
+from patchbench.benchmark.methods.unlabelled import Unlabelled
 from patchbench.benchmark.scoring.metrics import average_precision, matched
 from patchbench.benchmark.threat.patches import Patch, patch_fingerprint
 
@@ -55,13 +56,16 @@ def joint_ap(tallies: Sequence[Tally], scoring: Scoring) -> float:
 
 def strongest_first(pools: Sequence[Sequence[Tally]], scoring: Scoring) -> list[list[int]]:
     """For each size, the order of its tallies by the AP that they leave beside the other sizes'
-    best. Those depend on each other, so it goes round a few times."""
-    orders = [list(range(len(pool))) for pool in pools]
+    best. Those depend on each other, so it starts from the best three that were worn together, and
+    goes round a few times."""
+    together = [joint_ap(worn, scoring) for worn in zip(*pools, strict=True)]
+    orders = [np.argsort(together).tolist() for _ in pools]
     for _ in range(_SWEEPS):
         for size, pool in enumerate(pools):
             others = [pools[s][orders[s][0]] for s in range(len(pools)) if s != size]
             aps = [joint_ap([tally, *others], scoring) for tally in pool]
-            orders[size] = np.argsort(aps, kind="stable").tolist()
+            # All tie for a size that the images lack, so there the other sizes decide.
+            orders[size] = np.lexsort((together, aps)).tolist()
     return orders
 
 
@@ -76,12 +80,20 @@ def by_strength(
 
 
 def tallied(
-    patches: Sequence[Patch], detector: Detector, images: Dataset, context: Context, exact: bool
+    patches: Sequence[Patch],
+    detector: Detector,
+    images: Dataset,
+    context: Context,
+    exact: bool,
+    unlabelled: Unlabelled | None = None,
 ) -> list[list[Tally]]:
     """For each patch, a tally for each size, through the real defense. Unless it must be `exact`,
-    the defense runs in the precision that it is attacked in."""
+    the defense runs in the precision that it is attacked in. Boxes on `unlabelled` people
+    are left out."""
     compute = context.compute.exact if exact else detector.precision(context.compute)
     suite, target = context.suite, context.suite.threat.target
+
+    excused = [(unlabelled or {}).get(sample.id, []) for sample in images.samples]
 
     def make(folder: Path) -> None:
         frozen, side = detector.frozen(compute), suite.scoring.image_size
@@ -91,8 +103,12 @@ def tallied(
         def tally(patch: Patch) -> list[Tally]:
             found = detect_all(frozen, images, [patch], context, shown=False, compute=compute)
             sums = [Tally() for _ in SIZES]
-            for frame, worn, boxes in zip(frames, footprints, found.detections, strict=True):
+            for frame, worn, boxes, others in zip(
+                frames, footprints, found.detections, excused, strict=True
+            ):
                 people, false = matched(frame.truth, boxes, target, suite.scoring)
+                overlaps = iou(false.boxes, np.reshape(others, (-1, 4)))
+                false = false[(overlaps < suite.scoring.match_iou).all(axis=1)]
                 sizes = size_of(frame.truth.counted(target), side)
                 blamed = _nearest(false.boxes, worn.windows, [span.size for span in worn.spans])
                 for size in range(len(SIZES)):
@@ -107,7 +123,7 @@ def tallied(
         write_atomically(folder / "tallies.json", _STORED.dump_json(ordered))
 
     key = evaluation_key(detector, images, patches, context)
-    key |= {"code": code_digest(__name__), "compute": str(compute)}
+    key |= {"code": code_digest(__name__), "compute": str(compute), "unlabelled": excused}
     cost = Cost.of_scoring(len(patches) * len(images.samples), exact)
     if folder := context.fetch("selections", key, make, cost):
         return _STORED.validate_json((folder / "tallies.json").read_bytes())

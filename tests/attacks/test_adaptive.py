@@ -1,20 +1,25 @@
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from patchbench.attacks import adaptive
 from patchbench.attacks.adaptive import Adaptive, Race, Run, known, starts
-from patchbench.attacks.adaptive.bank import read_bank
-from patchbench.attacks.adaptive.known import Hiding, Known, judging_images
+from patchbench.attacks.adaptive.bank import FOLDER, read_bank
+from patchbench.attacks.adaptive.known import Hiding, Known, judge, judging_images
 from patchbench.attacks.adaptive.routes import Route
 from patchbench.attacks.search import Search
+from patchbench.attacks.variants import Variant
 from patchbench.benchmark.data.scenes import drawn_scenes
 from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.methods.contracts import Victim
 from patchbench.benchmark.methods.evaluation import evaluate
+from patchbench.benchmark.methods.tallies import joint_ap, tallied
 from patchbench.benchmark.optim.fitting import History
 from patchbench.benchmark.optim.losses import Targets
+from patchbench.benchmark.scoring.records import read_record
 from patchbench.benchmark.threat.patches import BySize, patch_fingerprint
 from patchbench.defenses.adyolo import AdYOLO
 
@@ -24,8 +29,9 @@ PERSON, PATCH = (0, 0, 40, 100), (10, 30, 30, 50)
 def test_the_bank_is_frozen_with_the_version():
     """A change to the bank changes every row's figure."""
     bank = read_bank()
-    frozen = adaptive.VERSION, len(bank), patch_fingerprint([entry.patch for entry in bank])
-    assert frozen == (2, 24, "129faed0a287e19a619e")
+    frozen = len(bank), patch_fingerprint([entry.patch for entry in bank])
+    assert frozen == (24, "129faed0a287e19a619e")
+    assert (Adaptive.version, Known.version, Variant.version) == (3, 2, 2)
 
 
 def test_every_route_is_tried_for_each_size_and_none_on_held_out_images(
@@ -45,6 +51,37 @@ def test_every_route_is_tried_for_each_size_and_none_on_held_out_images(
         assert "1 x hiding" in routes
         wanted = "moving boxes", "1.2 x false people", "4 x evasion", "aiming at class 20"
         assert [word for word in wanted if word not in "".join(routes)] == []
+        assert sum(route.startswith("0 x hiding") for route in routes) >= 3, "One for each round."
+
+
+def test_patches_are_compared_as_if_everyone_were_labelled(m0, make_context):
+    scenes = drawn_scenes("drawn:fit", 12)
+    careless = [replace(sample, truth=sample.truth[:1]) for sample in scenes.samples]
+    context = make_context(replace(scenes, samples=careless), scoring={"image_size": 256})
+    given = [starts.flat(4)], m0, context.i0, context
+    plain, judged = (
+        joint_ap(tallies, context.suite.scoring)
+        for (tallies,) in (tallied(*given, exact=False), judge(*given))
+    )
+    assert judged > plain + 10
+
+
+@pytest.mark.usefixtures("thrifty")
+def test_known_takes_earlier_results_and_keep_passes_over_an_old_version(patchbench):
+    def run(attack, *more):
+        cell = "--defense", "none", "--attack", attack, "--limit", 3, "--scale", 0.4
+        return json.loads(patchbench("run", *cell, "--json", *more).stdout)[1]
+
+    Path("empty").mkdir()
+    refused = patchbench("run", "--defense", "none", "--attack", "known:results=empty", fails=True)
+    assert "No results under empty have a patch" in refused.output
+    grey, strong = run("grey"), run(f"patch:path={FOLDER / 'single-none.png'}")
+    chosen = run("known:results=results", "--out", "again")
+    assert chosen["ap"] == strong["ap"] < grey["ap"] - 20
+
+    for file in Path(grey["folder"]).glob("*.record.json"):
+        read_record(file).model_copy(update={"attack_version": 0}).save(file)
+    assert run("grey", "--keep")["attack_version"] == 1
 
 
 def test_known_may_make_false_people_and_hiding_hides(m0, make_context, monkeypatch):

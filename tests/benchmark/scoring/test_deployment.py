@@ -65,4 +65,16 @@ def test_tallies_add_up_to_the_ap(seed):
 def test_false_people_on_one_size_are_weighed_against_the_people_of_all():
     hides, frames = Tally((-1,)), Tally((0.9,), (0.99,) * 5)
     assert strongest_first([[hides, frames]], SCORING) == [[0, 1]]
-    assert strongest_first([[hides, frames], [Tally((0.9,) * 5)]], SCORING)[0] == [1, 0]
+    assert strongest_first([[hides, frames], [Tally((0.9,) * 5)] * 2], SCORING)[0] == [1, 0]
+
+
+@given(st.integers(0, 1000))
+def test_the_choice_is_no_weaker_than_any_patches_that_were_worn_together(seed):
+    rng = np.random.default_rng(seed)
+    pools = [
+        [Tally(tuple(rng.random(2)), tuple(rng.random(rng.integers(6)))) for _ in range(4)]
+        for _ in range(3)
+    ]
+    orders = strongest_first(pools, SCORING)
+    chosen = joint_ap([pool[order[0]] for pool, order in zip(pools, orders, strict=True)], SCORING)
+    assert chosen <= min(joint_ap(worn, SCORING) for worn in zip(*pools, strict=True)) + 1e-9
