@@ -33,8 +33,7 @@ bench: $(READY)
 
 # The rest needs PATCHBENCH_DATA, with Yolo-Fastest's files in its darknet/ folder. Each resumes.
 publish: publish-paper publish-inria publish-seeds publish-pennfudan publish-sweep publish-detectors
-	$(MAKE) publish-attackers publish-transfer DEFENSES=none,hardened
-	$(MAKE) publish-hardened boards
+	$(MAKE) publish-attackers publish-transfer publish-hardened boards
 
 publish-paper: $(READY)
 	$(CLI) reproduce --suite inria --no-photos --keep --out leaderboard/reproduction
@@ -46,13 +45,13 @@ publish-paper: $(READY)
 publish-inria: DEFENSES := all,control
 publish-pennfudan: export OMP_NUM_THREADS := 1
 publish-inria publish-pennfudan: publish-%: $(READY)
-	$(CLI) run --suite $* --defense $(DEFENSES) --attack standard --out leaderboard/results
+	$(CLI) run --suite $* --defense $(DEFENSES) --attack standard --keep --out leaderboard/results
 
 publish-seeds: DEFENSES := none,adyolo,m2
 publish-seeds: $(READY)
 	for seed in 1 2; do \
 		$(CLI) run --suite inria --defense $(DEFENSES) --attack adaptive \
-			--attack-seed $$seed --out leaderboard/results || exit; \
+			--attack-seed $$seed --keep --out leaderboard/results || exit; \
 	done
 
 publish-sweep: $(READY)
@@ -68,15 +67,13 @@ publish-attackers: $(READY)
 		--out "$(CURDIR)/leaderboard/results"
 	rm -f leaderboard/results/*/*-patch_path_patches-*/patch.png
 
-# After its `adaptive` and `appear`: their patches where they were not fitted, and five times the budget.
-FOUND = $(firstword $(wildcard leaderboard/results/inria-*/hardened-adaptive-*))
-WORN = patch:path=$(FOUND)/patch.png,far=$(FOUND)/patch-far.png,middle=$(FOUND)/patch-middle.png
+# Its weak point; its patches where they were not fitted; and five times the budget.
+FOUND := leaderboard/results/inria-f3a16c43/hardened-adaptive-98b60876
+WORN := patch:path=$(FOUND)/patch.png,far=$(FOUND)/patch-far.png,middle=$(FOUND)/patch-middle.png
 HARDENED := $(CLI) run --defense hardened --keep --out leaderboard/hardened
-FALSE = $(wildcard leaderboard/results/inria-*/hardened-appear-*/patch.png)
 publish-hardened: $(READY)
 	$(CLI) run --suite inria --defense hardened --keep --out leaderboard/results \
-		--attack appear:on=person \
-		--attack patch:path=$(FALSE),patch:path=$(FOUND)/patch.png,far=$(FALSE),middle=$(FALSE)
+		--attack appear,appear:on=person
 	for other in "inria --threat moved" "inria --threat physical" "inria --scale 0.3" pennfudan; do \
 		$(HARDENED) --attack $(WORN) --suite $$other || exit; \
 	done
@@ -97,9 +94,6 @@ publish-detectors: $(READY)
 	cd "$$PATCHBENCH_DATA" && $(CLI) run --suite "$(CURDIR)/examples/yolo-fastest.toml" \
 		--detector $(FASTEST) --defense none,adyolo --attack standard \
 		--out "$(CURDIR)/leaderboard/yolo-fastest"
-	cd "$$PATCHBENCH_DATA" && $(CLI) run --suite "$(CURDIR)/examples/yolo-fastest.toml" \
-		--detector $(FASTEST) --defense adyolo --attack adaptive --protocol 1 \
-		--out "$(CURDIR)/leaderboard/yolo-fastest"
 
 # A new bank is a new version of `adaptive` and `known`.
 bank: $(READY)
@@ -113,6 +107,7 @@ boards: $(READY)
 		leaderboard/hardened; do \
 		$(CLI) leaderboard $$board --no-published --out $$board/README.md; \
 	done
+	$(BIN)/python -m patchbench.experiments.front_page README.md
 
 $(READY): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

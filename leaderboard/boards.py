@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import median
 
 import numpy as np
 
@@ -145,6 +146,12 @@ class Row:
     @property
     def latency_ms(self) -> float:
         return min(record.latency_ms for record in self.records)
+
+    @property
+    def slowdown(self) -> float | None:
+        """Its latency over the undefended detector's, which compares across machines."""
+        known = [record.slowdown for record in self.records if record.slowdown]
+        return median(known) if known else None
 
     @cached_property
     def flags(self) -> dict[str, list[str]]:

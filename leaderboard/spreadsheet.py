@@ -71,7 +71,7 @@ def _row(board: Board, row: Row) -> dict[str, object]:
             cells[f"{name}_appear_rate"] = record and record.appear_rate
         cells |= _figure(name, record.ap, record.resampled) if record else _figure(name, None, [])
     later = {"protocol_number": board.protocol.number, "runs": len(row.runs), **row.recalls}
-    return cells | later | {"our_variant": row.is_our_variant}
+    return cells | later | {"our_variant": row.is_our_variant, "slowdown": row.slowdown}
 
 
 def _figure(name: str, ap: float | None, resampled: Sequence[float]) -> dict[str, float | None]:

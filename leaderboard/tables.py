@@ -30,7 +30,7 @@ _LEGEND = (
 _RUNS_LEGEND = (
     " Runs counts the seeds of the adaptive attack that a row has met. Two rows also tie unless "
     f"their gap is as wide as that attack's spread over seeds: {SPREAD_OVER_SEEDS} AP, or their "
-    "own if that is wider."
+    "own if that is wider. Slowdown is its latency over the undefended detector's, on one machine."
 )
 _UNRANKED_LEGEND = (
     f" {AT_MOST}marks a row that is not ranked: a fair test could leave it far lower."
@@ -81,6 +81,7 @@ def board_section(board: Board) -> Section:
         "Hidden",
         "Decoy",
         "Latency (ms)",
+        *["Slowdown"] * second,
     ]
     main = Table(headers, [_main_row(row, board) for row in board.rows], text_columns=2)
     parts: list[str | Table] = [
@@ -225,6 +226,7 @@ def _main_row(row: Row, board: Board) -> list[str]:
         *required,
         *[str(len(row.runs))] * (board.protocol.number == 2),
         *map(number, (row.hidden, row.decoy_rate, row.latency_ms)),
+        *[number(row.slowdown)] * (board.protocol.number == 2),
     ]
 
 

@@ -161,6 +161,7 @@ class CellRun:
         clean_aps, aps = ([score.ap or 0.0 for score in run] for run in (before, after))
         first, rose = attacked[0], fmean(aps) > fmean(clean_aps) + flags.MARGIN
         deployed, alone = self._deployed(clean[0], first), made.position == "background"
+        latency, undefended_latency = bench.latency(self._cell.defense)
         return Record(
             defense=str(self._cell.defense),
             attack=str(self._cell.attack),
@@ -198,7 +199,8 @@ class CellRun:
             decoy_rate=deployed.decoy_rate(PATCH_CLASS) if alone else None,
             appear_rate=deployed.appear_rate(PATCH_CLASS) if alone else None,
             ap_by_patch=self._ap_by_name if split == "I1" else {},
-            latency_ms=1000 * bench.latency(self._cell.defense),
+            latency_ms=1000 * latency,
+            slowdown=latency / undefended_latency,
             person_scores=deployed.scores.round(4).tolist() if split == "I1" else [],
             ap_draws=aps if self._draws > 1 else [],
             clean_resampled=self._resampled(clean) if split == "I1" else [],

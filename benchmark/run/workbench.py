@@ -43,7 +43,7 @@ class Workbench:
     def __init__(self, job: Job) -> None:
         self.job, self.suite, self.compute = job, job.suite, Compute.choose(job.device)
         self._last_built: dict[Spec, Detector] = {}
-        self._latencies: dict[Spec, float] = {}
+        self._latencies: dict[Spec, tuple[float, float]] = {}
         self.defense = cache(partial(make_defense, job.defenses))
         self.attacker = cache(partial(make_attack, job.attacks))
 
@@ -110,11 +110,13 @@ class Workbench:
                 return DRAWS
         return 1
 
-    def latency(self, defense: Spec) -> float:
-        """The seconds that it takes for an image."""
+    def latency(self, defense: Spec) -> tuple[float, float]:
+        """The seconds that it takes for an image, and that the undefended detector does."""
         if defense not in self._latencies:
             how = self.first_image(), self.suite.scoring, self.compute.exact, _LATENCY_REPEATS
-            (self._latencies[defense],) = detection_seconds([self.defended(defense)], *how)
+            distinct = dict.fromkeys([self.defended(defense), self.detector])
+            seconds = detection_seconds(list(distinct), *how)
+            self._latencies[defense] = seconds[0], seconds[-1]
         return self._latencies[defense]
 
     def attack(self, defended: Detector, attack: Spec) -> Patches:

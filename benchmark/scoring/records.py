@@ -119,6 +119,7 @@ class Record(Outcome):
     description: str = ""
     appear_rate: float | None = None
     ap_by_patch: dict[str, float] = {}
+    slowdown: float | None = None
     file: Path | None = Field(default=None, exclude=True)  # Where it was read from.
 
     @property

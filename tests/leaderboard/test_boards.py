@@ -129,6 +129,6 @@ def test_every_format_marks_our_variants():
         "Our variants, which depart from their authors' method: jpeg+sac."
         in board_section(board).parts
     )
-    assert [line.rpartition(",")[2] for line in render_csv(boards).splitlines()] == [
+    assert [line.split(",")[-2] for line in render_csv(boards).splitlines()] == [
         "our_variant", "False", "True", "False",
     ]  # fmt: skip

@@ -7,6 +7,7 @@ import pytest
 
 from patchbench.benchmark import SHIPPED
 from patchbench.benchmark.scoring.records import read_records
+from patchbench.experiments import front_page
 from patchbench.leaderboard import comparison, formats
 from patchbench.leaderboard.comparison import PUBLISHED
 from patchbench.leaderboard.matrix import render_matrix
@@ -93,6 +94,5 @@ def test_a_matrix_scores_each_patch_on_each_detector(patchbench):
 
 
 def test_the_readme_shows_the_head_of_the_published_board():
-    shown = (ROOT / "README.md").read_text("utf-8").partition("| Rank")[2].partition("\n\n")[0]
-    assert shown.count("\n") > 4
-    assert shown in (PUBLISHED / "README.md").read_text("utf-8")
+    assert "| none " in front_page.head()
+    assert front_page.head() in (ROOT / "README.md").read_text("utf-8"), "Run `make boards`."

@@ -127,3 +127,11 @@ def test_patches_by_size_are_saved_and_another_attack_seed_joins_the_row(patchbe
     for field in ("patch_fingerprint", "ap", "recall_at_fppi", "threshold"):
         assert again[field] == second[field]
     assert first["patch_fingerprint"] != second["patch_fingerprint"]
+
+
+def test_slowdown_is_the_median_of_the_records_that_have_one():
+    timed = [record("a", "adaptive", 50, seed=n, slowdown=s) for n, s in enumerate((1.5, 9.0, 2.0))]
+    records = [*row("a", 50), *timed, *row("b", 40)]
+    lines = csv.DictReader(io.StringIO(render(records, "csv")))
+    assert [line["slowdown"] for line in lines] == ["2.0", ""]
+    assert "Slowdown |" in render(records, "markdown")
