@@ -33,6 +33,8 @@ def command(tmp_path, data_root):
     environment = os.environ | {"PATCHBENCH_DATA": str(data_root), "PATCHBENCH_CACHE": "store"}
 
     def run(line, status=0, program=(ROOT / "cli.py",)):
+        if "--ray" in line:  # A task for each core.
+            environment["OMP_NUM_THREADS"] = "1"
         words = [sys.executable, "-c", MEASURED, sys.executable, *program, *shlex.split(line)]
         done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
         ended, memory = map(int, done.stdout.split())
@@ -89,7 +91,9 @@ def test_line(time_command, tmp_path, line):
     time_command(line)
 
 
-@pytest.mark.parametrize(("attack", "target"), [("known", "90 s"), ("standard", "20 min")])
+@pytest.mark.parametrize(
+    ("attack", "target"), [("known", "90 s"), ("standard --ray local", "20 min")]
+)
 def test_a_row_for_a_function(benchmark, report, command, tmp_path, attack, target):
     shutil.copy(ROOT / "examples" / "my_defenses.py", tmp_path)
     line = f"run --suite inria --defense my_defenses.py:blur --attack {attack}"
