@@ -1,4 +1,4 @@
-"""The people in I0 whom nobody labelled. INRIA Train has about two for every five labelled ones.
+"""The people in I0 whom nobody labelled. INRIA Train has about one for every three labelled ones.
 
 They wear no patch, and their boxes are false. So a patch that only dims its wearer seems to cost
 much AP, which it does not on images that are labelled in full.
