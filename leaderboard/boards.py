@@ -268,7 +268,9 @@ def _why_unranked(records: list[Record], versions: dict[str, int]) -> str | None
         r for r in records if r.attack in required and r.attack_version == versions[r.attack]
     ]
     if missing := [name for name in required if name not in {r.attack for r in current}]:
-        return f"lacks {', '.join(missing)}"
+        outdated = {record.attack for record in records}
+        names = (f"{n}'s version {versions[n]}" if n in outdated else n for n in missing)
+        return f"lacks {', '.join(names)}"
     own = [record for record in current if FITTED_ELSEWHERE not in record.flags]
     whole = [record for record in own if not record.reduced]
     # Other seeds can lower a row. They cannot stand in for this one, or its best could be sent in.
