@@ -39,6 +39,10 @@ ATTACKS = Registry(
             "patchbench.attacks.adaptive.known:Hiding",
             "As known, but with the patches that hide the most people. For recall.",
         ),
+        "vanish": Entry(
+            "patchbench.attacks.adaptive:Vanish",
+            "As adaptive, but only to hide people. For the recall of a strong defense.",
+        ),
         "decoy": Entry(
             "patchbench.attacks.thys:Decoy",
             "A control: the transferred patch alone, on the background.",

@@ -76,9 +76,10 @@ class Run:
 
 class Adaptive(GradientAttack):
     version = VERSION
+    hiding_only = False
 
     def follow(self, source: Detector, victim: Victim, context: Context) -> Patches:
-        race = Race(source, victim.defended, context)
+        race = Race(source, victim.defended, context, self.hiding_only)
         winners = [runs[0] for runs in race.finalists(read_bank())]
         histories = [run.history for run in winners if run.history]
         # The one that gives the most cause for doubt stands for all three.
@@ -87,18 +88,27 @@ class Adaptive(GradientAttack):
         return Patches([BySize(*(run.patch for run in winners))], history)
 
 
-class Race:
-    """Runs follow the gradient of `source`, and are judged through `defended`."""
+class Vanish(Adaptive):
+    """For a board's recall. It is to `adaptive` what `hiding` is to `known`."""
 
-    def __init__(self, source: Detector, defended: Detector, context: Context) -> None:
+    hiding_only = True
+
+
+class Race:
+    """Runs follow the gradient of `source`, and are judged through `defended`. With `hiding_only`,
+    false people are neither made nor counted."""
+
+    def __init__(
+        self, source: Detector, defended: Detector, context: Context, hiding_only: bool = False
+    ) -> None:
         self._source, self._defended, self._context = source, defended, context
-        self._fitted_on, self.seconds = context.i0.parts()[0], 0.0
+        self._fitted_on, self._hiding_only, self.seconds = context.i0.parts()[0], hiding_only, 0.0
         if not self._fitted_on.count(context.suite.threat.target):
             self._fitted_on = context.i0
 
     def finalists(self, bank: Sequence[Entry]) -> list[list[Run]]:
         """For each size, strongest first: the bank's best, and the runs of the last rounds."""
-        best = leaders(bank, self._defended, self._context)
+        best = leaders(bank, self._defended, self._context, self._hiding_only)
         pools = [self._first_runs(size, best) for size in range(len(best))]
         finalists = [
             [replace(pool[0], patch=for_each_size(best[size][0].patch)[size])]
@@ -133,7 +143,8 @@ class Race:
         """Each size's runs, strongest first. One of each size is worn at a time."""
         context = self._context
         worn = [BySize(*(run.patch for run in row)) for row in zip(*pools, strict=True)]
-        tallies = judge(worn, self._defended, judging_images(context, 0, count), context, exact)
+        images = judging_images(context, 0, count)
+        tallies = judge(worn, self._defended, images, context, exact, self._hiding_only)
         orders = strongest_first(list(zip(*tallies, strict=True)), context.suite.scoring)
         return [[pool[i] for i in order] for pool, order in zip(pools, orders, strict=True)]
 
@@ -143,7 +154,7 @@ class Race:
         first, *others = (self._continued(entry, size) for entry in best[size])
         picture, route = starts.resized(first.patch, side), first.route
         evading = route._replace(evade=1)
-        return [
+        runs = [
             first,
             *(replace(run, route=run.route._replace(evade=1)) for run in others),
             replace(first, route=route._replace(evade=4), rate=_GENTLE),
@@ -155,6 +166,11 @@ class Race:
             Run(starts.shrunk(picture, 0.7), evading, _STEADY),
             Run(starts.flat(side), _HIDE, _BOLD, fresh=True),
             Run(starts.flat(side), self._toward_a_class(size), _STEADY, fresh=True),
+        ]
+        if self._hiding_only:
+            return [replace(run, route=run.route._replace(false=0)) for run in runs]
+        return [
+            *runs,
             Run(starts.two_people(side, seed), FALSE_PEOPLE, _STEADY, fresh=True),
             Run(starts.two_people(side, seed), APPEARING._replace(evade=1), _STEADY),
         ]

@@ -51,21 +51,14 @@ class Hiding(Known):
 def leaders(
     bank: Sequence[Entry], defended: Detector, context: Context, hiding_only: bool = False
 ) -> list[list[Entry]]:
-    """For each size, the entries that leave the lowest AP, strongest first. With `hiding_only`,
-    each is judged against the false boxes of the clean images, and not its own."""
+    """For each size, the entries that leave the lowest AP, strongest first."""
     pools, seen = [[(entry, Tally()) for entry in bank] for _ in SIZES], 0
     for count, more in _ROUNDS:
         pools = [pool[:count] for pool in pools]
         if not (images := judging_images(context, seen, seen + more)).samples:
             continue
         worn = [_worn([entry for entry, _ in row]) for row in zip(*pools, strict=True)]
-        tallies, seen = judge(worn, defended, images, context), seen + more
-        if hiding_only:
-            (clean,) = judge([_TRANSPARENT], defended, images, context)
-            tallies = [
-                [replace(own, false=plain.false) for own, plain in zip(sizes, clean, strict=True)]
-                for sizes in tallies
-            ]
+        tallies, seen = judge(worn, defended, images, context, hiding_only=hiding_only), seen + more
         pools = [
             [
                 (entry, so_far + new[size])
@@ -84,10 +77,20 @@ def judge(
     images: Dataset,
     context: Context,
     exact: bool = False,
+    hiding_only: bool = False,
 ) -> list[list[Tally]]:
-    """Their tallies on some of the judging images, as if those were labelled in full."""
+    """Their tallies on some of the judging images, as if those were labelled in full. With
+    `hiding_only`, each has the false boxes of the clean images, and not its own."""
     unlabelled = unlabelled_people(defended, judging_images(context, 0, JUDGING_IMAGES), context)
-    return tallied(patches, defended, images, context, exact, unlabelled)
+    given = defended, images, context, exact, unlabelled
+    tallies = tallied(patches, *given)
+    if not hiding_only:
+        return tallies
+    (clean,) = tallied([_TRANSPARENT], *given)
+    return [
+        [replace(own, false=plain.false) for own, plain in zip(sizes, clean, strict=True)]
+        for sizes in tallies
+    ]
 
 
 def judging_images(context: Context, start: int, stop: int) -> Dataset:

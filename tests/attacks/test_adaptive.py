@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from patchbench.attacks import adaptive
-from patchbench.attacks.adaptive import Adaptive, Race, Run, known, starts
+from patchbench.attacks.adaptive import Adaptive, Race, Run, Vanish, known, starts
 from patchbench.attacks.adaptive.bank import FOLDER, read_bank
 from patchbench.attacks.adaptive.known import Hiding, Known, judge, judging_images
 from patchbench.attacks.adaptive.routes import Route
@@ -16,7 +16,7 @@ from patchbench.benchmark.data.scenes import drawn_scenes
 from patchbench.benchmark.detectors.candidates import Candidates
 from patchbench.benchmark.methods.contracts import Victim
 from patchbench.benchmark.methods.evaluation import evaluate
-from patchbench.benchmark.methods.tallies import joint_ap, tallied
+from patchbench.benchmark.methods.tallies import joint_ap, strongest_first, tallied
 from patchbench.benchmark.optim.fitting import History
 from patchbench.benchmark.optim.losses import Targets
 from patchbench.benchmark.scoring.records import read_record
@@ -52,6 +52,26 @@ def test_every_route_is_tried_for_each_size_and_none_on_held_out_images(
         wanted = "moving boxes", "1.2 x false people", "4 x evasion", "aiming at class 20"
         assert [word for word in wanted if word not in "".join(routes)] == []
         assert sum(route.startswith("0 x hiding") for route in routes) >= 3, "One for each round."
+
+
+def test_vanish_makes_no_false_people_and_gives_no_credit_for_them(
+    m0, make_context, monkeypatch, tmp_path
+):
+    context = make_context(drawn_scenes("drawn:fit", 3), scoring={"image_size": 64})
+    people = [entry for entry in read_bank() if entry.name == "people"]
+    assert people[0].origin.routes[0].false
+    monkeypatch.setattr(adaptive, "read_bank", lambda: people)
+    false = []
+
+    def ranked(pools, scoring):
+        false.extend({tally.false for tally in pool} for pool in pools)
+        return strongest_first(pools, scoring)
+
+    monkeypatch.setattr(adaptive, "strongest_first", ranked)
+    Vanish().fit(Victim(m0, m0), context)
+    keys = [file.read_text() for file in tmp_path.glob("store/patches/*/key.json")]
+    assert {"false people" in key for key in keys} == {False}
+    assert set(map(len, false)) == {1}
 
 
 def test_patches_are_compared_as_if_everyone_were_labelled(m0, make_context):

@@ -51,7 +51,7 @@ def test_a_mistake_names_the_file_and_the_key(tmp_path, text, complaint):
                 "whitebox",
                 "known",
                 "adaptive",
-                "hiding",
+                *("hiding", "vanish"),
                 "decoy",
                 "search",
                 *("natural", "tsea", "texture", "appear", "per-image"),
