@@ -10,7 +10,7 @@ FASTEST := darknet:cfg=darknet/yolo-fastest-1.1.cfg,weights=darknet/yolo-fastest
 
 .PHONY: demo test lint bench boards publish publish-paper publish-inria publish-pennfudan
 .PHONY: publish-sweep publish-detectors publish-seeds publish-attackers publish-transfer
-.PHONY: publish-hardened bank reference
+.PHONY: publish-hardened publish-ablation ship-hardened bank reference
 
 demo: $(READY)
 	$(CLI) run --defense adyolo --attack whitebox
@@ -33,7 +33,7 @@ bench: $(READY)
 
 # The rest needs PATCHBENCH_DATA, with Yolo-Fastest's files in its darknet/ folder. Each resumes.
 publish: publish-paper publish-inria publish-seeds publish-pennfudan publish-sweep publish-detectors
-	$(MAKE) publish-attackers publish-transfer publish-hardened boards
+	$(MAKE) publish-attackers publish-transfer publish-hardened publish-ablation boards
 
 publish-paper: $(READY)
 	$(CLI) reproduce --suite inria --no-photos --keep --out leaderboard/reproduction
@@ -67,21 +67,33 @@ publish-attackers: $(READY)
 		--out "$(CURDIR)/leaderboard/results"
 	rm -f leaderboard/results/*/*-patch_path_patches-*/patch.png
 
-# Its weak point; its patches where they were not fitted; and five times the budget.
-FOUND := leaderboard/results/inria-f3a16c43/hardened-adaptive-98b60876
-WORN := patch:path=$(FOUND)/patch.png,far=$(FOUND)/patch-far.png,middle=$(FOUND)/patch-middle.png
-HARDENED := $(CLI) run --defense hardened --keep --out leaderboard/hardened
+# Attacks on its weak points; every published patch under other conditions; and all VOC's classes.
+HARDENED := $(CLI) run --keep --out leaderboard/hardened --defense
 publish-hardened: $(READY)
 	$(CLI) run --suite inria --defense hardened --keep --out leaderboard/results \
-		--attack appear,appear:on=person
-	for other in "inria --threat moved" "inria --threat physical" "inria --scale 0.3" pennfudan; do \
-		$(HARDENED) --attack $(WORN) --suite $$other || exit; \
+		--attack vanish,appear,appear:on=person,search
+	for other in "inria --threat moved" "inria --threat physical" "inria --scale 0.1" \
+		"inria --scale 0.3" "inria --scale 0.4" pennfudan; do \
+		$(HARDENED) hardened --attack known:results=leaderboard/results --suite $$other || exit; \
 	done
 	for defense in none hardened; do \
 		$(CLI) score --data "$$PATCHBENCH_DATA/VOCdevkit/VOC2007/ImageSets/Main/test.txt" \
 			--defense $$defense --ap-rule voc07 || exit; \
 	done
-	$(HARDENED) --suite inria --attack adaptive --steps 10000
+	$(HARDENED) hardened --suite inria --attack adaptive --scale 0.3
+	$(HARDENED) hardened --suite inria --attack adaptive --steps 10000
+
+# The first round, and the same with each part left out.
+publish-ablation: $(READY)
+	for without in "" ,patches=false ,attack_steps=0 ,patch_class=false ,noise=0; do \
+		$(HARDENED) hardened:rounds=1$$without --suite inria --attack known,adaptive,decoy || exit; \
+	done
+
+# Then make ROUNDS its default, and delete its published cells.
+ship-hardened: ROUNDS := 2
+ship-hardened: $(READY)
+	$(CLI) train --suite inria --defense hardened:rounds=$(ROUNDS) --out build/hardened.safetensors
+	$(BIN)/python -m patchbench.experiments.shipping build/hardened.safetensors
 
 publish-transfer: $(READY)
 	cd "$$PATCHBENCH_DATA" && $(CLI) run --suite pennfudan --detector $(DETR) --defense none --keep \
