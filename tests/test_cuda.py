@@ -110,7 +110,7 @@ def test_a_command_gives_the_figures_that_it_gives_on_a_cpu(patchbench, tmp_path
     ids=lambda name: name.rpartition(":")[2],
 )
 def test_defenses(name, tiny, m0, context):
-    spec = DEFENSES.parse("hardened:rounds=2" if name == "hardened" else name)
+    spec = DEFENSES.parse(name)
     defended = make_defense(DEFENSES, spec).build(m0 if name == "zmask" else tiny, context)
     assert_detects_and_is_attacked(defended, context)
 

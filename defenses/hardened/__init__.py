@@ -33,7 +33,7 @@ _STEPS, _BATCH, _RATE, _SIZE, _ZOOM, _REPEATS = 5, 0.5, 0.6, 2 / 3, 1.4, 2
 class Hardened(Retraining):
     def __init__(
         self,
-        rounds: Annotated[int, Field(ge=1, le=20)] = 1,
+        rounds: Annotated[int, Field(ge=1, le=20)] = 2,
         attack_steps: Annotated[int, Field(ge=0, le=20)] = 1,
         noise: Annotated[float, Field(ge=0, le=32)] = 2,
         patch_class: bool = True,

@@ -122,7 +122,7 @@ def test_an_interrupted_training_resumes_with_its_attacker(m0, tmp_path, monkeyp
 def test_the_control_learns_no_patch_class(m0, make_context):
     brief = {"stages": [{"size": 64, "steps": 1}], "batch": 1}
     context = make_context(defense_training=brief, scoring={"image_size": 64}, reduced=True)
-    ours, control = (Hardened(patches=given).build(m0, context) for given in (True, False))
+    ours, control = (Hardened(1, patches=given).build(m0, context) for given in (True, False))
     assert (ours.classes, control.classes) == ((*m0.classes, "patch"), m0.classes)
     assert ours.recipe["training"] == control.recipe["training"]
     assert ours.recipe["start"] == m0.fingerprint() != control.fingerprint()
